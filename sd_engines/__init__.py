@@ -1,0 +1,27 @@
+"""Faster Stable Diffusion through engines that serve every checkpoint of an architecture.
+
+The names in `__all__` are the public interface. Every submodule is private and may change.
+"""
+
+from pathlib import Path as _Path
+from typing import TYPE_CHECKING
+
+from ._errors import EngineError
+
+if TYPE_CHECKING:
+    from ._library import load_unet
+
+__all__ = ["EngineError", "load_unet"]
+
+# A checkout keeps `ui` and the back ends beside this package; a wheel has them inside it.
+if not (_Path(__file__).parent / "ort_backend").is_dir():
+    __path__.append(str(_Path(__file__).parent.parent))
+
+
+def __getattr__(name: str) -> object:
+    # The installer imports this package at every launch of a WebUI and cannot wait for torch.
+    if name == "load_unet":
+        from ._library import load_unet
+
+        return load_unet
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
