@@ -1,0 +1,12 @@
+"""Run by the WebUI's launcher at every start: brings onnx and ONNX Runtime where the host lacks them."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    # The embedded Python of the one-click packages does not put a script's folder on the path.
+    sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+    from sd_engines._install.installer import main
+
+    main()

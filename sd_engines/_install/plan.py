@@ -1,0 +1,131 @@
+"""Which wheels fit a host. Tables and pure functions."""
+
+from dataclasses import dataclass
+
+from .host import Host
+
+FLAVOUR_VARIABLE = "SD_ENGINES_RUNTIME"
+
+
+@dataclass(frozen=True)
+class Package:
+    """A wheel that Python imports. A copy in the host serves instead if it passes the probe."""
+
+    module: str
+    requirement: str
+    accepts: str  # the versions that a copy may have
+    provider: str = ""  # the execution provider that a copy must have
+
+
+@dataclass(frozen=True)
+class Library:
+    """A wheel of NVIDIA's shared libraries, needed unless torch brings the file of this name."""
+
+    requirement: str
+    linux: str
+    windows: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    packages: tuple[Package, ...]
+    libraries: tuple[Library, ...] = ()  # in the order in which they must load
+    problem: str | None = None  # why this is the CPU's plan, when a GPU's was wanted
+
+
+@dataclass(frozen=True)
+class _CudaBuild:
+    versions: str  # of onnxruntime-gpu
+    pythons: range  # the minor versions of Python 3 that have a wheel
+    libraries: tuple[Library, ...]
+
+
+# The libraries date from CUDA 11.8 and 12.1, like the builds of torch that lack any of them, so that they
+# get on with its cuBLAS and its driver.
+_CUDA_BUILDS = {
+    11: _CudaBuild(
+        ">=1.18,<1.19",
+        range(10, 13),
+        (
+            Library("nvidia-cuda-runtime-cu11==11.8.89", "libcudart.so.11.0", "cudart64_110.dll"),
+            Library("nvidia-cufft-cu11==10.9.0.58", "libcufft.so.10", "cufft64_10.dll"),
+            Library("nvidia-curand-cu11==10.3.0.86", "libcurand.so.10", "curand64_10.dll"),
+            Library("nvidia-cudnn-cu11==8.9.4.25", "libcudnn.so.8", "cudnn64_8.dll"),
+        ),
+    ),
+    # Some earlier releases link to parts of cuDNN that are not loaded yet after importing torch.
+    12: _CudaBuild(
+        ">=1.23,<1.27",
+        range(10, 15),
+        (
+            Library("nvidia-cuda-runtime-cu12==12.1.105", "libcudart.so.12", "cudart64_12.dll"),
+            Library("nvidia-cuda-nvrtc-cu12==12.1.105", "libnvrtc.so.12", "nvrtc64_120_0.dll"),
+            Library("nvidia-cufft-cu12==11.0.2.54", "libcufft.so.11", "cufft64_11.dll"),
+            Library("nvidia-curand-cu12==10.3.2.106", "libcurand.so.10", "curand64_10.dll"),
+            Library("nvidia-cudnn-cu12==9.1.0.70", "libcudnn.so.9", "cudnn64_9.dll"),
+        ),
+    ),
+    # The upper bound is the last release known to use CUDA 13: nothing in a wheel's name tells.
+    13: _CudaBuild(">=1.27,<1.33", range(11, 15), ()),
+}
+
+
+def make_plan(host: Host, flavour: str = "auto") -> Plan:
+    """What `host` needs. A flavour that cannot be had gives the CPU's plan, with the reason."""
+    if flavour == "auto":
+        flavour = _best_flavour(host)
+    if flavour == "cpu":
+        return _cpu_plan(host)
+    if flavour == "cuda":
+        return _cuda_plan(host)
+    if flavour == "directml":
+        return _directml_plan(host)
+    return _cpu_plan(host, f"{FLAVOUR_VARIABLE} is {flavour!r}. Set it to auto, cpu, cuda or directml.")
+
+
+def _best_flavour(host: Host) -> str:
+    # A CUDA build of torch says little alone: the launcher installs one on machines with no GPU too.
+    if host.cuda_major and host.has_nvidia_driver:
+        return "cuda"
+    return "directml" if host.platform == "win32" else "cpu"
+
+
+def _cpu_plan(host: Host, problem: str | None = None) -> Plan:
+    if problem:
+        problem += " Until then engines run on the CPU only."
+    return Plan((_onnx(host), _runtime("onnxruntime", ">=1.19", "CPU")), problem=problem)
+
+
+def _directml_plan(host: Host) -> Plan:
+    if host.platform != "win32":
+        return _cpu_plan(host, f"DirectML exists only on Windows. Unset {FLAVOUR_VARIABLE}.")
+    return Plan((_onnx(host), _runtime("onnxruntime-directml", ">=1.19", "Dml")))
+
+
+def _cuda_plan(host: Host) -> Plan:
+    if host.cuda_major is None:
+        return _cpu_plan(host, f"The WebUI's torch is not built for CUDA. Unset {FLAVOUR_VARIABLE}.")
+    build = _CUDA_BUILDS.get(host.cuda_major)
+    major, minor = host.python
+    if build is None or minor not in build.pythons:
+        return _cpu_plan(
+            host,
+            f"No onnxruntime-gpu is known to fit CUDA {host.cuda_major} on Python {major}.{minor}. "
+            "Give the WebUI a torch built for CUDA 12.",
+        )
+    missing = tuple(
+        library
+        for library in build.libraries
+        if (library.windows if host.platform == "win32" else library.linux) not in host.libraries
+    )
+    return Plan((_onnx(host), _runtime("onnxruntime-gpu", build.versions, "CUDA")), missing)
+
+
+def _runtime(distribution: str, versions: str, provider: str) -> Package:
+    return Package("onnxruntime", distribution + versions, versions, f"{provider}ExecutionProvider")
+
+
+def _onnx(host: Host) -> Package:
+    # The oldest that serve, since later ones do not import beside the protobuf and numpy that hosts pin.
+    version = "1.16.1" if host.python < (3, 13) else "1.18.0"
+    return Package("onnx", f"onnx=={version}", accepts=">=1.14")
