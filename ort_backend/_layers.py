@@ -1,0 +1,28 @@
+"""The layers that ONNX Runtime has fused operators for."""
+
+from collections.abc import Mapping
+
+from .._graphs.builder import Value
+from .._graphs.layers import Layers
+from .._precision import Precision
+from .._weights.lazy import Shape
+
+_CONTRIB = "com.microsoft"
+
+
+class FusedLayers(Layers):
+    def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision, device: str) -> None:
+        super().__init__(weight_shapes, precision)
+        self._device = device
+
+    def attention(self, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:
+        def fused(*operands: Value) -> Value:
+            return self.graph.op("MultiHeadAttention", *operands, domain=_CONTRIB, num_heads=heads)
+
+        # CUDA's flash and memory-efficient kernels keep scores in fp32, and take multiples of eight.
+        if self._device == "cuda" and head_width % 8 == 0:
+            return fused(query, key, value)
+        return self.narrow(fused(*map(self.widen, (query, key, value))))
+
+    def gelu(self, x: Value) -> Value:
+        return self.graph.op("Gelu", x, domain=_CONTRIB)

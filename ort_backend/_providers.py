@@ -1,0 +1,113 @@
+"""Chooses ONNX Runtime's execution provider for a torch device, and opens sessions on it alone."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnxruntime
+import torch
+
+from .._errors import EngineError, one_line
+from .._graphs.builder import GraphBuilder
+from .._install import preload_cuda_libraries
+from .._machine import out_of_memory, torch_memory_errors
+from .._precision import Precision
+
+_NAMES = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "directml": "DmlExecutionProvider"}
+_OUT_OF_MEMORY = (
+    "failed to allocate",
+    "bad_alloc",
+    "bad allocation",
+    "out of memory",
+    "alloc_failed",
+    "8007000e",
+)
+_ERRORS_ONLY = 3
+
+
+@dataclass(frozen=True)
+class Provider:
+    kind: str
+    device: torch.device
+    """Where torch keeps the tensors that a session reads and writes. DirectML copies from the CPU."""
+
+    def session_options(self) -> onnxruntime.SessionOptions:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _ERRORS_ONLY
+        # Both would keep the scratch memory of the largest picture so far.
+        options.enable_mem_pattern = False
+        options.enable_cpu_mem_arena = False
+        # torch runs between our calls, on the same cores.
+        options.intra_op_num_threads = torch.get_num_threads() if self.kind == "cpu" else 1
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return options
+
+    def open_session(self, graph: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+        name = _NAMES[self.kind]
+        session = onnxruntime.InferenceSession(graph, options, providers=[(name, self._settings())])
+        # A provider that fails to load or to run hands over to the CPU with no more than a log line.
+        session.disable_fallback()
+        if session.get_providers()[0] != name:
+            raise EngineError(
+                f"ONNX Runtime could not start {name}; its own message is in the console. Update the GPU's "
+                "driver, and check that the onnxruntime package fits torch's CUDA and cuDNN versions."
+            )
+        return session
+
+    def _settings(self) -> dict[str, str]:
+        if self.kind != "cuda":
+            return {}
+        return {
+            "device_id": str(self.device.index),
+            "arena_extend_strategy": "kSameAsRequested",
+            "cudnn_conv_algo_search": "HEURISTIC",  # the default tries every algorithm at every new size
+            "use_tf32": "0",  # an fp32 engine promises 1e-4
+        }
+
+
+@functools.cache
+def open_provider(device: torch.device) -> Provider:
+    """A provider that has really opened a session. Being listed as available proves nothing."""
+    listed = onnxruntime.get_available_providers()
+    if device.type == "cpu":
+        if _NAMES["directml"] in listed:
+            with contextlib.suppress(EngineError):  # Windows without a usable GPU
+                return _proven(Provider("directml", device))
+        return Provider("cpu", device)
+    if device.type != "cuda" or torch.version.hip:
+        raise EngineError(
+            f"Engines run on CPUs, NVIDIA GPUs and DirectML, and this model is on another device ({device}). "
+            "Run it on PyTorch."
+        )
+    if _NAMES["cuda"] not in listed:
+        raise EngineError(
+            f"The model is on {device}, and the installed ONNX Runtime has no CUDA provider. Restart the WebUI "
+            "so that its installer runs; elsewhere, replace the package onnxruntime with onnxruntime-gpu."
+        )
+    preload_cuda_libraries()
+    return _proven(Provider("cuda", device))
+
+
+@contextlib.contextmanager
+def runtime_errors(doing: str) -> Iterator[None]:
+    """ONNX Runtime's exceptions share no base class, and tell of memory only in their text."""
+    try:
+        with torch_memory_errors():
+            yield
+    except EngineError:
+        raise
+    except Exception as error:
+        if any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
+            raise out_of_memory(f"ONNX Runtime could not {doing}") from error
+        raise EngineError(
+            f"ONNX Runtime could not {doing}: {one_line(error)}. Update ONNX Runtime and export again."
+        ) from error
+
+
+def _proven(provider: Provider) -> Provider:
+    graph = GraphBuilder()
+    probe = graph.finish({"y": (graph.op("Neg", graph.input("x", Precision.FP32, [1])), [1])}, Precision.FP32)
+    with runtime_errors(f"start {_NAMES[provider.kind]}"):
+        provider.open_session(probe.SerializeToString(), provider.session_options())
+    return provider

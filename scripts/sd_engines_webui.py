@@ -1,0 +1,5 @@
+"""The WebUI loads this file at start and at each "Reload UI"."""
+
+from sd_engines.hosts._a1111.hooks import register
+
+register()

@@ -1,0 +1,62 @@
+"""The benchmark's result as JSON and as a table."""
+
+from statistics import median
+from typing import Any
+
+from .._listing import size_text
+from .measure import Result
+
+
+def bench_json(subject: str, result: Result) -> dict[str, Any]:
+    recipe = result.engine.recipe
+    eager, engine = median(result.eager_seconds), median(result.engine_seconds)
+    return {
+        "model": subject,
+        "family": result.engine.family,
+        "machine": result.machine,
+        "precision": recipe.precision.value,
+        "size": result.shape.size,
+        "unet_batch": result.shape.unet_batch,
+        "contenders": [
+            {"name": "eager", "seconds": result.eager_seconds, "speedup": 1.0},
+            {"name": recipe.backend, "seconds": result.engine_seconds, "speedup": eager / engine},
+        ],
+        "error": result.error,
+        "export_seconds": result.export_seconds,
+        "export_in_eager_steps": result.export_seconds / eager,
+        "store_bytes": result.store_bytes,
+        "routing_seconds": median(result.routing_seconds),
+        "weight_bytes": result.weight_bytes,
+        "memory_in_weights": 1 + result.loaded_bytes / result.weight_bytes,
+        "memory_in_weights_after_unload": 1 + result.unloaded_bytes / result.weight_bytes,
+    }
+
+
+def bench_rows(subject: str, result: Result) -> list[tuple[str, str]]:
+    data = bench_json(subject, result)
+    eager, engine = data["contenders"]
+    return [
+        ("Model", f"{subject}, {data['size']}, UNet batch {data['unet_batch']}, {data['precision']}"),
+        ("Machine", data["machine"]),
+        ("Eager PyTorch", _times(eager["seconds"])),
+        (f"Engine ({engine['name']})", _times(engine["seconds"])),
+        ("Speed-up", f"{engine['speedup']:.2f}x"),
+        ("Error", f"{data['error']:.1e} of the largest value"),
+        (
+            "Export",
+            f"{data['export_seconds']:.1f} s with its self-check: {data['export_in_eager_steps']:.1f} eager steps",
+        ),
+        ("Stored", size_text(data["store_bytes"])),
+        ("Routing", f"{data['routing_seconds'] * 1000:.2f} ms a call"),
+        (
+            "Memory",
+            f"{data['memory_in_weights']:.2f}x the weights' {size_text(data['weight_bytes'])}; "
+            f"{data['memory_in_weights_after_unload']:.2f}x after unloading",
+        ),
+    ]
+
+
+def _times(seconds: list[float]) -> str:
+    return (
+        f"{median(seconds):.3f} s a step (median of {len(seconds)}; {min(seconds):.3f} to {max(seconds):.3f})"
+    )

@@ -1,0 +1,108 @@
+"""A model on a device: its weights, its PyTorch reference, and the one runner that may hold memory."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import torch
+
+from ._backends import Backend, Runner, open_backends
+from ._check import Unchecked, compare, machine
+from ._engine import Engine
+from ._errors import EngineError
+from ._machine import torch_memory_errors, with_index
+from ._precision import Precision
+from ._profiles import CallShape
+from ._progress import Progress
+from ._store import is_intact
+from ._unet.architecture import Upsampling
+from ._unet.call import Call
+from ._unet.model import Model
+from ._unet.reference import Reference, diffusers_module, diffusers_reference
+
+ReferenceFor = Callable[[Model, torch.device, Precision], Reference]
+"""Raises `Unchecked` when there is no PyTorch module to compare with."""
+
+
+def _diffusers(model: Model, device: torch.device, precision: Precision) -> Reference:
+    try:
+        dtype = torch.float32 if device.type == "cpu" else precision.dtype
+        with torch_memory_errors():
+            return diffusers_reference(diffusers_module(model, device, dtype))
+    except EngineError as error:
+        raise Unchecked(str(error).partition(". ")[0].rstrip(".")) from error
+
+
+class Binding:
+    """Not thread-safe: its owner holds one lock over calls, weight changes and unloading."""
+
+    def __init__(
+        self,
+        model: Model,
+        device: torch.device,
+        backend: str = "auto",
+        upsampling: Upsampling = Upsampling.CROP_FIRST,
+        reference_for: ReferenceFor = _diffusers,
+    ) -> None:
+        self.model = model
+        self.device = with_index(device)
+        self.upsampling = upsampling
+        self.backends = {each.name: each for each in open_backends(backend, self.device)}
+        self._reference_for = reference_for
+        self._runner: Runner | None = None
+        self._is_bound = False
+        self.loaded_key: Hashable = None
+
+    @property
+    def best_backend(self) -> Backend:
+        return next(iter(self.backends.values()))
+
+    @property
+    def usual_precision(self) -> Precision:
+        return Precision.FP32 if self.best_backend.device == "cpu" else Precision.FP16
+
+    def key(self, engine: Engine) -> Hashable:
+        backend = self.backends.get(engine.recipe.backend)
+        return (backend.name, backend.runner_key(engine)) if backend else engine.id
+
+    def runner(self, engine: Engine) -> Runner:
+        """The engine, loaded with the model's weights. Any other engine leaves memory first."""
+        if self._runner is None or self.key(engine) != self.loaded_key:
+            if not is_intact(engine):
+                raise EngineError(f"Engine {engine.id} is damaged or gone. Export it again.")
+            self.unload()
+            self._runner = self.backends[engine.recipe.backend].load(engine)
+            self.loaded_key = self.key(engine)
+        if not self._is_bound:
+            self._runner.bind(self.model.weights)
+            self._is_bound = True
+        return self._runner
+
+    def set_weights(self, model: Model) -> None:
+        """They are bound when an engine is next needed."""
+        ours, theirs = self.model.architecture, model.architecture
+        assert ours.key == theirs.key
+        self.model, self._is_bound = model, False
+
+    def unload(self) -> None:
+        runner, self._runner, self._is_bound, self.loaded_key = self._runner, None, False, None
+        if runner is not None:
+            runner.close()
+
+    def as_seen_here(self, engine: Engine) -> Engine:
+        """The engine without a check that was made on another machine."""
+        backend = self.backends.get(engine.recipe.backend)
+        if backend and engine.check and engine.check.machine != machine(backend, self.device):
+            return replace(engine, check=None)
+        return engine
+
+    def checked(self, engine: Engine, shape: CallShape, progress: Progress) -> Engine:
+        """The engine with a fresh self-check, or with the reason why there is none."""
+        precision = engine.recipe.precision
+        here = machine(self.backends[engine.recipe.backend], self.device)
+        try:
+            reference = self._reference_for(self.model, self.device, precision)
+            call = Call.example(self.model.architecture, shape, self.device)
+            check = compare(lambda: self.runner(engine), reference, call, precision, here, progress)
+        except Unchecked as reason:
+            return replace(self.as_seen_here(engine), unchecked_reason=str(reason))
+        return replace(engine, check=check, unchecked_reason=None)

@@ -1,0 +1,97 @@
+"""The self-check: one call on PyTorch and on an engine, compared for error and for time."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from ._backends import Backend, Runner
+from ._engine import Check
+from ._errors import EngineError, OutOfMemory
+from ._machine import processor_name, return_freed_memory, timed, torch_memory_errors
+from ._precision import Precision
+from ._progress import Progress
+from ._unet.call import Call
+from ._unet.reference import Reference
+
+FP32_ERROR_LIMIT = 1e-4
+_TIMES_PYTORCH_ERROR = 2
+_TIMING_SECONDS = 0.5
+_MOST_RUNS = 20
+
+
+class Unchecked(EngineError):
+    """The comparison could not be made, which says nothing against the engine."""
+
+
+def machine(backend: Backend, device: torch.device) -> str:
+    """A check is made again when any of this changes."""
+    return f"{processor_name(device)}, torch {torch.__version__}, {backend.name} {backend.version}"
+
+
+def relative_error(result: torch.Tensor, truth: torch.Tensor) -> float:
+    """The largest difference, as a share of the largest true value."""
+    truth = truth.float().cpu()
+    return float((result.float().cpu() - truth).abs().max() / truth.abs().max())
+
+
+@torch.no_grad()
+def compare(
+    load_runner: Callable[[], Runner],
+    reference: Reference,
+    call: Call,
+    precision: Precision,
+    machine: str,
+    progress: Progress,
+) -> Check:
+    """PyTorch goes first and frees its scratch memory, so that the two never compete for a GPU's."""
+    device = call.latent.device
+    try:
+        with torch_memory_errors():
+            theirs, pytorch_seconds = _best_time(
+                lambda: reference.run(call), device, lambda: progress.report(0.15, "Timing PyTorch")
+            )
+            progress.report(0.45, "Timing PyTorch")
+            truth, limit = _truth_and_limit(reference, call, precision, theirs)
+            if device.type == "cuda":
+                return_freed_memory(device)
+
+            progress.report(0.5, "Loading the engine")
+            runner = load_runner()
+            ours, engine_seconds = _best_time(
+                lambda: runner.run(call.inputs()), device, lambda: progress.report(0.7, "Timing the engine")
+            )
+    except OutOfMemory as error:
+        raise Unchecked(f"memory ran out at {call.shape.size}") from error
+    measured = relative_error(ours, truth)
+    finite = measured if math.isfinite(measured) else None
+    return Check(machine, reference.name, call.shape, finite, limit, engine_seconds, pytorch_seconds)
+
+
+def _truth_and_limit(
+    reference: Reference, call: Call, precision: Precision, native: torch.Tensor
+) -> tuple[torch.Tensor, float]:
+    # A GPU's "fp32" may be TF32.
+    is_exact = reference.dtype == torch.float32 and native.device.type == "cpu"
+    truth = native if is_exact else reference.computed_in(Precision.FP32, call)
+    if not (truth.isfinite().all() and truth.any()):
+        raise Unchecked("PyTorch's own result for this checkpoint is NaN or all zeros")
+    if precision is Precision.FP32:
+        return truth, FP32_ERROR_LIMIT
+    half = native if reference.dtype == precision.dtype else reference.computed_in(precision, call)
+    if not math.isfinite(own_error := relative_error(half, truth)):
+        raise Unchecked(f"PyTorch itself overflows in {precision} with this checkpoint")
+    return truth, _TIMES_PYTORCH_ERROR * own_error
+
+
+def _best_time(
+    work: Callable[[], torch.Tensor], device: torch.device, before_each: Callable[[], None]
+) -> tuple[torch.Tensor, float]:
+    """The fastest of at least two runs: a cold start and other programs can only add time."""
+    seconds: list[float] = []
+    while True:
+        before_each()
+        result, elapsed = timed(work, device)
+        seconds.append(elapsed)
+        if sum(seconds[1:]) > _TIMING_SECONDS or len(seconds) == _MOST_RUNS:
+            return result, min(seconds)

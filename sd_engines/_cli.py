@@ -1,0 +1,114 @@
+"""The `sd-engines` command's arguments and exit statuses. It imports torch only once they have parsed."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ._errors import EngineError
+
+_USER_ERROR = 2
+_INTERRUPTED = 130
+_MODEL_HELP = "a .safetensors checkpoint, or the folder of a diffusers pipeline or UNet"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    try:
+        from . import _commands
+
+        status: int = getattr(_commands, f"{arguments.pop('command')}_command")(**arguments)
+    except EngineError as error:
+        print(f"sd-engines: {error}", file=sys.stderr)
+        return _USER_ERROR
+    except KeyboardInterrupt:
+        print("sd-engines: Interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sd-engines", description="Faster Stable Diffusion through engines."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # A shortened flag that works today could become ambiguous with the next new one.
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+        return added
+
+    export = command("export", "Build an engine for a model's architecture, and check it against PyTorch.")
+    export.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    export.add_argument(
+        "--preset", metavar="NAME", help='such as "Static 512" or hires-2x (default: Default)'
+    )
+    for flag, unit in (
+        ("batch", "pictures"),
+        ("height", "pixels"),
+        ("width", "pixels"),
+        ("tokens", "prompt tokens"),
+    ):
+        export.add_argument(
+            f"--{flag}", type=_range, metavar="N|MIN,OPT,MAX", help=f"{unit}, in place of the preset's"
+        )
+    _add_runtime_flags(export)
+    _add_store_flag(export)
+
+    _add_store_flag(command("list", "List the engines in a store."))
+
+    remove = command("remove", "Delete an engine.")
+    remove.add_argument("engine_id", metavar="ID")
+    _add_store_flag(remove)
+
+    inspect = command("inspect", "Describe a model, and name the engines that serve it.")
+    inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    _add_store_flag(inspect)
+
+    bench = command("bench", "Export an engine into a temporary store, and race it against PyTorch.")
+    source = bench.add_mutually_exclusive_group()
+    source.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL_HELP)
+    source.add_argument("--layout", help="with random weights: small, sd15 (the default), sd21 or sdxl")
+    bench.add_argument(
+        "--size", type=_size, default=(512, 512), metavar="WxH", help="pixels (default: 512x512)"
+    )
+    bench.add_argument(
+        "--batch", type=_count, default=2, metavar="N", help="UNet batch; 2 (the default) is one picture"
+    )
+    bench.add_argument(
+        "--rounds", type=_count, default=3, metavar="N", help="timed steps for each side (default: 3)"
+    )
+    _add_runtime_flags(bench)
+    return parser
+
+
+def _add_runtime_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", default="auto", help="auto or ort")
+    parser.add_argument("--precision", default="auto", help="auto (fp16 on a GPU, else fp32), fp32 or fp16")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where torch has it)")
+
+
+def _add_store_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--store", metavar="DIR", help="the engines' folder (default: in your cache folder)")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count; give a whole number from 1 up")
+    return int(text)
+
+
+def _range(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) not in (1, 3) or not all(map(str.isdecimal, parts)):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a range; give one number, or three as in 256,512,1024"
+        )
+    return list(map(int, parts)) * (3 // len(parts))
+
+
+def _size(text: str) -> tuple[int, int]:
+    width, _, height = text.lower().partition("x")
+    if not (width.isdecimal() and (height or width).isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size; give width and height as in 512x768")
+    return int(width), int(height or width)

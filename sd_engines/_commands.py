@@ -1,0 +1,155 @@
+"""What each command of `sd-engines` does. Results go to standard output, progress to standard error."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from ._bench.measure import run_bench
+from ._bench.report import bench_json, bench_rows
+from ._binding import Binding
+from ._errors import EngineError
+from ._export import CUSTOM, Request, export
+from ._listing import COLUMNS, to_json, to_row, verdict
+from ._machine import default_device, with_index
+from ._presets import Preset
+from ._profiles import Profile
+from ._progress import Progress
+from ._store import Store
+from ._unet.layouts import LAYOUTS, random_model
+from ._unet.model import read_model
+
+_CHECK_FAILED = 1
+
+
+def export_command(
+    model: str,
+    preset: str | None,
+    backend: str,
+    precision: str,
+    device: str | None,
+    store: str | None,
+    as_json: bool,
+    **ranges: list[int] | None,
+) -> int:
+    engines = Store(store)
+    request = Request.parse(engines, preset, backend=backend, precision=precision)
+    unet = read_model(model)
+    axes = {"batch": "batch", "height": "height_px", "width": "width_px", "tokens": "tokens"}
+    if changes := {axes[flag]: values for flag, values in ranges.items() if values}:
+        base = request.preset.profile_for(unet.architecture.is_xl)
+        request = replace(request, preset=Preset(CUSTOM, Profile.from_json(base.to_json() | changes)))
+
+    engine = export(Binding(unet, _device(device), backend), engines, request, _progress())
+    if as_json:
+        _print_json(to_json(engine))
+    else:
+        print(f"Exported engine {engine.id} to {engine.folder}")
+        print(f"It serves every {engine.family} checkpoint of this architecture: {engine.recipe.profile}.")
+        print(verdict(engine))
+    return _CHECK_FAILED if engine.status == "failed" else 0
+
+
+def list_command(store: str | None, as_json: bool) -> int:
+    engines = Store(store)
+    entries = engines.entries()
+    if as_json:
+        _print_json(list(map(to_json, entries)))
+    elif not entries:
+        print(f"There are no engines in {engines.root}. Make one with `sd-engines export MODEL`.")
+    else:
+        _print_table([COLUMNS, *map(to_row, entries)])
+        for entry in map(to_json, entries):
+            if entry["status"] != "ready":
+                print(f"{entry['id']}: {entry['note']}")
+    return 0
+
+
+def remove_command(engine_id: str, store: str | None, as_json: bool) -> int:
+    Store(store).remove(engine_id)
+    print(json.dumps({"removed": engine_id}) if as_json else f"Removed engine {engine_id}.")
+    return 0
+
+
+def inspect_command(model: str, store: str | None, as_json: bool) -> int:
+    architecture = read_model(model).architecture
+    engines = [
+        engine.id for engine in Store(store).engines() if engine.recipe.architecture == architecture.key
+    ]
+    facts = {
+        "family": architecture.family,
+        "architecture": architecture.key,
+        "parameters": architecture.parameter_count,
+        "tensors": len(architecture.weight_shapes),
+        "in_channels": architecture.in_channels,
+        "out_channels": architecture.out_channels,
+        "context_width": architecture.context_width,
+        "y_width": architecture.label_width,
+        "engines": engines,
+    }
+    if as_json:
+        _print_json(facts)
+    else:
+        facts |= {"parameters": f"{architecture.parameter_count:,}", "engines": ", ".join(engines)}
+        _print_table([(name.replace("_", " "), str(value or "none")) for name, value in facts.items()])
+    return 0
+
+
+def bench_command(
+    model: str | None,
+    layout: str | None,
+    size: tuple[int, int],
+    batch: int,
+    rounds: int,
+    backend: str,
+    precision: str,
+    device: str | None,
+    as_json: bool,
+) -> int:
+    width_px, height_px = size
+    profile = {
+        "batch": [1, *[(batch + 1) // 2] * 2],
+        "height_px": height_px,
+        "width_px": width_px,
+        "tokens": 75,
+    }
+    request = Request.parse(Store(), profile=profile, backend=backend, precision=precision)
+    layout = layout or "sd15"
+    if layout not in LAYOUTS:
+        raise EngineError(f"There is no layout {layout!r}. Use one of: {', '.join(LAYOUTS)}.")
+    unet = random_model(LAYOUTS[layout].architecture()) if model is None else read_model(model)
+
+    shape = request.preset.profile.bounds.optimum._replace(unet_batch=batch)
+    result = run_bench(unet, _device(device), request, shape, rounds, _progress())
+    subject = model or f"{layout} with random weights"
+    if as_json:
+        _print_json(bench_json(subject, result))
+    else:
+        _print_table(bench_rows(subject, result))
+    return 0
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        device = default_device() if name is None else torch.device(name)
+    except RuntimeError:
+        raise EngineError(f"There is no device {name!r}. Use cpu, cuda or cuda:N.") from None
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise EngineError(f"torch sees {count} CUDA devices, so {name} is not there. Use --device cpu.")
+    return with_index(device)
+
+
+def _progress() -> Progress:
+    return Progress(lambda stage: print(f"{stage}...", file=sys.stderr))
+
+
+def _print_json(data: object) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,151 @@
+"""Runs each call on the engine that the router picks, adapting the call to fit."""
+
+import contextlib
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from ._backends import Runner
+from ._binding import Binding
+from ._engine import Engine
+from ._errors import EngineError, NotFinite, OutOfMemory
+from ._precision import Precision
+from ._profiles import CallShape
+from ._progress import Progress
+from ._router import Demand, Refusal, Route, route
+from ._store import Store, is_intact
+from ._unet.call import Call
+
+
+class Choice(NamedTuple):
+    """The caller's part of the router's `Demand`."""
+
+    precision: Precision
+    any_precision: bool = False
+    only_faster: bool = False
+    engine_id: str | None = None
+
+
+class Served(NamedTuple):
+    noise: torch.Tensor
+    engine: Engine
+
+
+class Dispatcher:
+    """Remembers its decisions for the length of a job, so that a step costs a dictionary look-up."""
+
+    def __init__(self, binding: Binding, store: Store) -> None:
+        self.binding = binding
+        self._store = store
+        self._engines: dict[str, Engine] | None = None
+        self._routes: dict[tuple[Choice, CallShape], Route | Refusal] = {}
+        self._damaged: list[str] = []
+        self._evicted: set[Hashable] = set()
+        self._checked: dict[str, Engine] = {}
+
+    def begin_job(self) -> None:
+        """Looks at the store afresh, and forgets what went wrong in the last job."""
+        self._engines = None
+        self._routes.clear()
+        self._damaged.clear()
+        self._evicted.clear()
+
+    def forget(self, engine_id: str) -> None:
+        """An engine has left the store. Its runner goes too, unless another engine shares it."""
+        self.begin_job()
+        self._checked.pop(engine_id, None)
+        if self.binding.loaded_key not in map(self.binding.key, self._store.engines()):
+            self.binding.unload()
+
+    def run(self, call: Call, choice: Choice) -> Served | Refusal:
+        """Raises `EngineError` when the engine that it picked fails."""
+        key = (choice, call.shape)
+        picked = self._routes.get(key)
+        if picked is None or (isinstance(picked, Route) and self._is_swap(picked.engine)):
+            picked = self._routes[key] = self._pick(choice, call.shape)
+        if isinstance(picked, Refusal):
+            return picked
+
+        runner = self._runner(picked.engine)
+        call = call.with_context_repeated(picked.context_repeats)
+        while True:
+            try:
+                noise = _run_in_pieces(runner, call, picked)
+                break
+            except OutOfMemory:
+                piece = picked.first_piece(call.shape).unet_batch
+                if piece <= picked.min_batch:
+                    raise
+                smaller = max(picked.min_batch, piece // 2)
+                picked = self._routes[key] = Route(
+                    picked.engine, picked.min_batch, smaller, picked.context_repeats
+                )
+
+        noise = noise.to(call.latent.device, call.latent.dtype)
+        if not noise.isfinite().all():
+            cause = (
+                "overflowed fp16, or was given NaN"
+                if picked.engine.recipe.precision is Precision.FP16
+                else "gave NaN"
+            )
+            raise NotFinite(f"Engine {picked.engine.id} {cause}. Check the inputs and weights, or use fp32.")
+        return Served(noise, picked.engine)
+
+    def _pick(self, choice: Choice, shape: CallShape) -> Route | Refusal:
+        """Routes again after each engine that turns out damaged or gets its first check."""
+        binding = self.binding
+        targets = {(backend.name, backend.device) for backend in binding.backends.values()}
+        demand = Demand(binding.model.architecture, binding.upsampling, targets, **choice._asdict())
+        engines = self._known_engines()
+        while True:
+            best = route(list(engines.values()), demand, shape)
+            if isinstance(best, Refusal):
+                if self._damaged:
+                    return Refusal(
+                        f"engine {self._damaged[0]} is damaged; export it again", best.new_engine_helps
+                    )
+                return best
+            if binding.key(best.engine) in self._evicted:
+                # Back and forth at every step costs more than the best engine can save.
+                loaded = [engine for engine in engines.values() if not self._is_swap(engine)]
+                if isinstance(second_best := route(loaded, demand, shape), Route):
+                    best = second_best
+            engine = best.engine
+            if binding.key(engine) != binding.loaded_key and not is_intact(engine):
+                self._damaged.append(engines.pop(engine.id).id)
+            elif engine.check is None and engine.id not in self._checked:
+                engines[engine.id] = self._first_check(engine, best.first_piece(shape))
+            else:
+                return best
+
+    def _known_engines(self) -> dict[str, Engine]:
+        if self._engines is None:
+            seen = map(self.binding.as_seen_here, self._store.engines())
+            self._engines = {
+                each.id: each if each.check else self._checked.get(each.id, each) for each in seen
+            }
+        return self._engines
+
+    def _first_check(self, engine: Engine, shape: CallShape) -> Engine:
+        engine = self._checked[engine.id] = self.binding.checked(engine, shape, Progress())
+        if engine.check is not None:
+            with contextlib.suppress(EngineError):  # in a read-only store, the result lasts for this process
+                self._store.update(engine)
+        return engine
+
+    def _is_swap(self, engine: Engine) -> bool:
+        return self.binding.loaded_key not in (None, self.binding.key(engine))
+
+    def _runner(self, engine: Engine) -> Runner:
+        if self._is_swap(engine):
+            self._evicted.add(self.binding.loaded_key)
+        return self.binding.runner(engine)
+
+
+def _run_in_pieces(runner: Runner, call: Call, route: Route) -> torch.Tensor:
+    batch = len(call.latent)
+    if route.min_batch <= batch <= route.max_batch:
+        return runner.run(call.inputs())
+    pieces = (call.rows(start, start + route.max_batch) for start in range(0, batch, route.max_batch))
+    return torch.cat([runner.run(piece.padded(route.min_batch).inputs()) for piece in pieces])[:batch]

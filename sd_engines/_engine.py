@@ -1,0 +1,179 @@
+"""An engine as the store describes it, and that description's form on disk: the manifest."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ._precision import Precision
+from ._profiles import CallShape, Profile
+from ._unet.architecture import Upsampling
+
+FORMAT = 1
+ID_LENGTH = 12
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that decides what gets built. Equal recipes are one engine."""
+
+    architecture: str
+    kind: str
+    profile: Profile
+    backend: str
+    device: str
+    precision: Precision
+    upsampling: Upsampling
+    graph_version: int
+
+    def to_json(self) -> dict[str, Any]:
+        plain = {"precision": self.precision.value, "upsampling": self.upsampling.value}
+        return asdict(self) | plain | {"profile": self.profile.to_json()}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Recipe":
+        return cls(
+            str(data["architecture"]),
+            str(data["kind"]),
+            Profile.from_json(data["profile"]),
+            str(data["backend"]),
+            str(data["device"]),
+            Precision(data["precision"]),
+            Upsampling(data["upsampling"]),
+            int(data["graph_version"]),
+        )
+
+    @cached_property
+    def id(self) -> str:
+        return hashlib.sha256(json.dumps(self.to_json(), sort_keys=True).encode()).hexdigest()[:ID_LENGTH]
+
+
+@dataclass(frozen=True)
+class Check:
+    """How an engine compared with PyTorch. It holds only on the machine where it was made."""
+
+    machine: str
+    reference: str
+    shape: CallShape
+    error: float | None
+    """The largest difference from fp32 PyTorch, as a share of its largest value. None for NaN."""
+    error_limit: float
+    engine_seconds: float
+    pytorch_seconds: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error is not None and self.error <= self.error_limit
+
+    @property
+    def speedup(self) -> float:
+        return self.pytorch_seconds / self.engine_seconds
+
+    @property
+    def error_text(self) -> str:
+        return "NaN" if self.error is None else f"{self.error:.1e}"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"shape": self.shape._asdict(), "passed": self.passed, "speedup": self.speedup}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Check":
+        seconds = float(data["engine_seconds"]), float(data["pytorch_seconds"])
+        if not all(0 < value < float("inf") for value in seconds):
+            raise ValueError(f"the check's times are {seconds}")
+        error = None if data["error"] is None else float(data["error"])
+        shape = CallShape(*(int(data["shape"][axis]) for axis in CallShape._fields))
+        return cls(
+            str(data["machine"]), str(data["reference"]), shape, error, float(data["error_limit"]), *seconds
+        )
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    size_bytes: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "File":
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+        return cls(path.name, path.stat().st_size, digest.hexdigest())
+
+
+@dataclass(frozen=True)
+class Engine:
+    folder: Path
+    recipe: Recipe
+    family: str
+    preset: str
+    backend_version: str
+    files: tuple[File, ...]
+    check: Check | None = None
+    unchecked_reason: str | None = None
+
+    @property
+    def id(self) -> str:
+        return self.recipe.id
+
+    @property
+    def label(self) -> str:
+        recipe = self.recipe
+        return f"Engine: {self.family}, {self.preset}, {recipe.backend} {recipe.precision} [{self.id}]"
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for file in self.files)
+
+    @property
+    def status(self) -> str:
+        if self.check is None:
+            return "unchecked"
+        if not self.check.passed:
+            return "failed"
+        return "ready" if self.check.speedup >= 1 else "slower"
+
+    def manifest(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            **self.recipe.to_json(),
+            "family": self.family,
+            "preset": self.preset,
+            "backend_version": self.backend_version,
+            "files": list(map(asdict, self.files)),
+            "check": self.check.to_json() if self.check else None,
+            "unchecked_reason": self.unchecked_reason,
+        }
+
+    @classmethod
+    def from_manifest(cls, folder: Path, data: dict[str, Any]) -> "Engine":
+        files = tuple(File(str(f["name"]), int(f["size_bytes"]), str(f["sha256"])) for f in data["files"])
+        if not files or any(Path(file.name).name != file.name for file in files):
+            raise ValueError("its list of files is wrong")
+        return cls(
+            folder,
+            Recipe.from_json(data),
+            str(data["family"]),
+            str(data["preset"]),
+            str(data["backend_version"]),
+            files,
+            Check.from_json(data["check"]) if data["check"] else None,
+            str(data["unchecked_reason"]) if data["unchecked_reason"] else None,
+        )
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A folder in the store that should be an engine and cannot be used. It can still be deleted."""
+
+    folder: Path
+    problem: str
+    from_later_release: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.folder.name

@@ -1,0 +1,112 @@
+"""Neural network layers in standard ONNX operators. A back end overrides those that it can fuse.
+
+Images are [batch, channels, height, width]. Tokens are one matrix, [batch * length, channels], so that
+a linear layer is a `Gemm` on the weight as PyTorch stores it, with no transposed copy.
+"""
+
+import math
+from collections.abc import Mapping
+
+from .._precision import Precision
+from .._weights.lazy import Shape
+from .builder import ELEMENT_TYPES, GraphBuilder, Value
+
+
+class Layers:
+    def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision) -> None:
+        self.graph = GraphBuilder()
+        self.precision = precision
+        self._shapes = weight_shapes
+
+    def conv(self, name: str, image: Value, stride: int = 1) -> Value:
+        padding = self._shapes[f"{name}.weight"][-1] // 2
+        return self.graph.op("Conv", image, *self.parameters(name), pads=[padding] * 4, strides=[stride] * 2)
+
+    def linear(self, name: str, tokens: Value) -> Value:
+        """A linear layer, or the 1x1 convolution that equals one."""
+        weight, *bias = self.parameters(name)
+        shape = self._shapes[f"{name}.weight"]
+        if len(shape) > 2:
+            weight = self.reshape(weight, *shape[:2])
+        return self.graph.op("Gemm", tokens, weight, *bias, transB=1)
+
+    def group_norm(self, name: str, image: Value, groups: int, eps: float) -> Value:
+        graph = self.graph
+        grouped = self.reshape(self.widen(image), 0, groups, -1)
+        ones, zeros = graph.floats([1.0] * groups), graph.floats([0.0] * groups)
+        normal = graph.op("InstanceNormalization", grouped, ones, zeros, epsilon=eps)
+        normal = self.narrow(graph.op("Reshape", normal, graph.op("Shape", image)))
+        scale, shift = (self.reshape(parameter, -1, 1, 1) for parameter in self.parameters(name))
+        return self.add(graph.op("Mul", normal, scale), shift)
+
+    def layer_norm(self, name: str, tokens: Value, eps: float = 1e-5) -> Value:
+        operands = map(self.widen, (tokens, *self.parameters(name)))
+        return self.narrow(self.graph.op("LayerNormalization", *operands, axis=-1, epsilon=eps))
+
+    def attention(self, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:
+        """Scaled dot-product attention on tensors of [batch, length, heads * head_width]."""
+        graph = self.graph
+
+        def by_head(x: Value, *order: int) -> Value:
+            return graph.op("Transpose", self.reshape(self.widen(x), 0, 0, heads, head_width), perm=order)
+
+        scores = graph.op("MatMul", by_head(query, 0, 2, 1, 3), by_head(key, 0, 2, 3, 1))
+        shares = graph.op("Softmax", graph.op("Mul", scores, graph.floats(head_width**-0.5)), axis=-1)
+        mixed = graph.op("MatMul", shares, by_head(value, 0, 2, 1, 3))
+        return self.narrow(self.reshape(graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, -1))
+
+    def silu(self, x: Value) -> Value:
+        return self.graph.op("Mul", x, self.graph.op("Sigmoid", x))
+
+    def gelu(self, x: Value) -> Value:
+        graph = self.graph
+        root_two, one, half = (self.narrow(graph.floats(value)) for value in (math.sqrt(2), 1.0, 0.5))
+        gate = self.add(graph.op("Erf", graph.op("Div", x, root_two)), one)
+        return graph.op("Mul", graph.op("Mul", x, half), gate)
+
+    def geglu(self, name: str, tokens: Value) -> Value:
+        value, gate = self.graph.op_with_outputs(2, "Split", self.linear(name, tokens), axis=-1)
+        return self.graph.op("Mul", value, self.gelu(gate))
+
+    def sinusoids(self, positions: Value, width: int) -> Value:
+        """Embeds fp32 `positions`. The angles stay in fp32: near 1000, fp16 moves in steps of 0.5."""
+        graph = self.graph
+        half = width // 2
+        frequencies = graph.floats([math.exp(-math.log(10_000) * index / half) for index in range(half)])
+        angles = graph.op("Mul", self.reshape(positions, -1, 1), frequencies)
+        return self.narrow(graph.op("Concat", graph.op("Cos", angles), graph.op("Sin", angles), axis=1))
+
+    def double(self, image: Value) -> Value:
+        scales = self.graph.floats([1.0, 1.0, 2.0, 2.0])
+        nearest = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+        return self.graph.op("Resize", image, "", scales, **nearest)
+
+    def crop(self, image: Value, like: Value) -> Value:
+        graph = self.graph
+        return graph.op("Slice", image, graph.ints(0, 0), graph.op("Shape", like, start=2), graph.ints(2, 3))
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self.graph.op("Add", a, b)
+
+    def reshape(self, x: Value, *shape: int) -> Value:
+        return self.graph.op("Reshape", x, self.graph.ints(*shape))
+
+    def widen(self, x: Value) -> Value:
+        """From the graph's precision to fp32, for sums of squares and scores, which overflow fp16."""
+        return self._cast(x, Precision.FP32)
+
+    def narrow(self, x: Value) -> Value:
+        """From fp32 to the graph's precision."""
+        return self._cast(x, self.precision)
+
+    def parameters(self, layer: str) -> list[Value]:
+        """The layer's weight, and its bias if it has one."""
+        names = (f"{layer}.weight", f"{layer}.bias")
+        return [
+            self.graph.weight(name, self.precision, self._shapes[name])
+            for name in names
+            if name in self._shapes
+        ]
+
+    def _cast(self, x: Value, to: Precision) -> Value:
+        return x if self.precision is Precision.FP32 else self.graph.op("Cast", x, to=ELEMENT_TYPES[to])

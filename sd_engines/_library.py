@@ -1,0 +1,133 @@
+"""`load_unet`: a UNet that always runs on an engine."""
+
+import os
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from ._backends import backend_names
+from ._binding import Binding
+from ._dispatch import Choice, Dispatcher, Served
+from ._errors import EngineError, NotFinite
+from ._export import CUSTOM, Request, export
+from ._precision import Precision
+from ._presets import DEFAULT, Preset
+from ._progress import Progress
+from ._router import Refusal
+from ._store import Store
+from ._unet.call import Call
+from ._unet.model import Model, Source, read_model
+
+
+def load_unet(
+    source: Source,
+    backend: str = "auto",
+    store: str | os.PathLike[str] | None = None,
+    precision: str = "auto",
+) -> "UNet":
+    """Opens the UNet of a `.safetensors` checkpoint, a diffusers folder, or a mapping of names to tensors.
+
+    Every call runs on an engine from `store`, on the device of its latent, or raises `EngineError`.
+    A call that fits no engine first exports one that does. `precision="auto"` is fp32 on a CPU and
+    fp16 on a GPU, where it moves on to fp32 if fp16 overflows.
+    """
+    backend_names(backend)
+    chosen = Precision.parse(precision)
+    return UNet(read_model(source), backend, Store(store), chosen)
+
+
+class UNet:
+    """What `load_unet` returns. Several threads may share it; their calls take turns."""
+
+    def __init__(self, model: Model, backend: str, store: Store, precision: Precision | None) -> None:
+        self._model = model
+        self._backend = backend
+        self._store = store
+        self._precision = precision
+        self._overflows_fp16 = False
+        self._dispatcher: Dispatcher | None = None
+        self._lock = threading.Lock()
+
+    def __call__(
+        self,
+        latent: torch.Tensor,
+        timesteps: torch.Tensor | float,
+        context: torch.Tensor,
+        y: torch.Tensor | None = None,
+        control: Sequence[torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        """Returns the model's prediction as a new tensor, with the latent's type and device.
+
+        `y` is SDXL's vector of pooled text and size embeddings. `control` is a ControlNet's scaled
+        residuals: those of its down blocks, then that of its middle block.
+        """
+        with self._lock:
+            call = Call.checked(self._model.architecture, latent, timesteps, context, y, control)
+            dispatcher = self._dispatcher_on(latent.device)
+            usual = Precision.FP32 if self._overflows_fp16 else dispatcher.binding.usual_precision
+            try:
+                return self._run(dispatcher, call, self._precision or usual)
+            except NotFinite:
+                if self._precision is not None or usual is Precision.FP32:
+                    raise
+            noise = self._run(dispatcher, call, Precision.FP32)
+            self._overflows_fp16 = True
+            return noise
+
+    def set_weights(self, source: Source) -> None:
+        """Changes to other weights of the same architecture. No engine is built again."""
+        ours = self._model.architecture
+        model = read_model(source, like=ours)
+        if model.architecture.key != ours.key:
+            raise EngineError(
+                f"These weights are of another architecture ({model.architecture.family}) than the loaded "
+                f"{ours.family} UNet, whose weights stay. Open them with load_unet."
+            )
+        with self._lock:
+            self._model, self._overflows_fp16 = model, False
+            if self._dispatcher is not None:
+                self._dispatcher.binding.set_weights(model)
+
+    def unload(self) -> None:
+        """Gives the engine's memory back. The next call loads it again."""
+        with self._lock:
+            self._drop_dispatcher()
+
+    def _drop_dispatcher(self) -> None:
+        if self._dispatcher is not None:
+            self._dispatcher.binding.unload()
+            self._dispatcher = None
+
+    def _dispatcher_on(self, device: torch.device) -> Dispatcher:
+        if self._dispatcher is None or self._dispatcher.binding.device != device:
+            self._drop_dispatcher()
+            self._dispatcher = Dispatcher(Binding(self._model, device, self._backend), self._store)
+        return self._dispatcher
+
+    def _run(self, dispatcher: Dispatcher, call: Call, precision: Precision) -> torch.Tensor:
+        outcome = self._on_best_engine(dispatcher, call, precision)
+        if isinstance(outcome, Refusal):
+            dispatcher.begin_job()  # someone may have exported since we last looked
+            outcome = self._on_best_engine(dispatcher, call, precision)
+        if isinstance(outcome, Refusal) and outcome.new_engine_helps:
+            self._export_for(dispatcher.binding, call, precision)
+            dispatcher.begin_job()
+            outcome = self._on_best_engine(dispatcher, call, precision)
+        if isinstance(outcome, Refusal):
+            raise EngineError(f"No engine can run this call: {outcome.reason}.")
+        return outcome.noise
+
+    def _on_best_engine(self, dispatcher: Dispatcher, call: Call, precision: Precision) -> Served | Refusal:
+        """With no PyTorch to fall back on, an engine that measured slower is the last resort."""
+        outcome = dispatcher.run(call, Choice(precision, only_faster=self._backend == "auto"))
+        return outcome if isinstance(outcome, Served) else dispatcher.run(call, Choice(precision))
+
+    def _export_for(self, binding: Binding, call: Call, precision: Precision) -> None:
+        default = DEFAULT.profile_for(self._model.architecture.is_xl)
+        profile = default.widened(call.shape)
+        preset = DEFAULT if profile == default else Preset(CUSTOM, profile)
+        shape = call.shape._replace(
+            context_length=max(call.shape.context_length, profile.bounds.context_length.min)
+        )
+        export(binding, self._store, Request(preset, self._backend, precision), Progress(), check_at=shape)

@@ -1,0 +1,69 @@
+"""How the tab, the command line and the HTTP routes present what is in a store."""
+
+from typing import Any
+
+from ._backends import BACKENDS
+from ._engine import Engine, Unreadable
+
+COLUMNS = ("Id", "Model", "Preset", "Serves", "Runs on", "Size", "Speed-up", "Error", "Status")
+_DEVICES = {"cpu": "CPU", "cuda": "CUDA", "directml": "DirectML"}
+
+
+def to_json(entry: Engine | Unreadable) -> dict[str, Any]:
+    """Every object has the same keys. What an unreadable engine does not tell is null."""
+    known: dict[str, Any] = {"id": entry.id, "path": str(entry.folder), "note": verdict(entry)}
+    if isinstance(entry, Engine):
+        known |= entry.manifest() | {"label": entry.label, "size_bytes": entry.size_bytes}
+    known["status"] = _status(entry)
+    keys = (
+        *("id", "path", "label", "kind", "family", "architecture", "preset", "profile", "backend"),
+        *("backend_version", "device", "precision", "size_bytes", "status", "note", "check"),
+    )
+    return {key: known.get(key) for key in keys}
+
+
+def to_row(entry: Engine | Unreadable) -> tuple[str, ...]:
+    """One cell for each of `COLUMNS`."""
+    if isinstance(entry, Unreadable):
+        return (entry.id, *["-"] * (len(COLUMNS) - 2), _status(entry))
+    recipe, check = entry.recipe, entry.check
+    backend = BACKENDS[recipe.backend].title if recipe.backend in BACKENDS else recipe.backend
+    return (
+        entry.id,
+        entry.family,
+        entry.preset,
+        str(recipe.profile),
+        f"{backend}, {_DEVICES.get(recipe.device, recipe.device)}, {recipe.precision}",
+        size_text(entry.size_bytes),
+        f"{check.speedup:.2f}x" if check else "-",
+        check.error_text if check else "-",
+        entry.status,
+    )
+
+
+def verdict(entry: Engine | Unreadable) -> str:
+    """The engine's status in a sentence or two."""
+    if isinstance(entry, Unreadable):
+        return entry.problem
+    if (check := entry.check) is None:
+        reason = f": {entry.unchecked_reason}" if entry.unchecked_reason else ""
+        return f"It has not been compared with PyTorch yet{reason}. That happens at its first use."
+    if not check.passed:
+        return (
+            f"It failed its self-check, with an error of {check.error_text} against a limit of "
+            f"{check.error_limit:.1e}, and is never used. Try another precision."
+        )
+    measured = f"It runs at {check.speedup:.2f}x the speed of PyTorch at {check.shape.size}"
+    if entry.status == "slower":
+        return f'{measured}, so "Automatic" passes it over. Export it again to measure again.'
+    return f"{measured}, with an error of {check.error_text}."
+
+
+def size_text(size_bytes: float) -> str:
+    if size_bytes >= 1e9:
+        return f"{size_bytes / 1e9:.2f} GB"
+    return f"{size_bytes / 1e6:.1f} MB"
+
+
+def _status(entry: Engine | Unreadable) -> str:
+    return entry.status if isinstance(entry, Engine) else "unreadable"

@@ -1,0 +1,96 @@
+"""The processor that we run on: its name, its clock and its memory."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+import torch
+
+from ._errors import OutOfMemory, one_line
+
+_T = TypeVar("_T")
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def with_index(device: torch.device) -> torch.device:
+    """Plain "cuda" means whichever GPU is current; tensors always name theirs."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+@functools.cache
+def processor_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def timed(work: Callable[[], _T], device: torch.device) -> tuple[_T, float]:
+    """The result and its seconds, including the work that a GPU still has queued."""
+    _finish_queued_work(device)
+    start = time.perf_counter()
+    result = work()
+    _finish_queued_work(device)
+    return result, time.perf_counter() - start
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available
+
+
+def used_bytes(device: torch.device) -> int:
+    """This process's resident memory; on a GPU, what all processes hold there."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return total - free
+    return psutil.Process().memory_info().rss
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """Allocators keep what we free, where neither the system nor another runtime can use it."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+@contextlib.contextmanager
+def torch_memory_errors() -> Iterator[None]:
+    """Turns the several ways in which torch runs out of memory into `OutOfMemory`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or "DefaultCPUAllocator" in str(
+            error
+        ):
+            raise out_of_memory(one_line(error, 120)) from error
+        raise
+
+
+def out_of_memory(detail: str) -> OutOfMemory:
+    return OutOfMemory(f"There is not enough memory ({detail}). Close other programs, or use a smaller size.")
+
+
+def _finish_queued_work(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

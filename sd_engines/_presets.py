@@ -1,0 +1,123 @@
+"""Named profiles: the built-in ones, and those that a user saved in a store."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from ._errors import EngineError, one_line
+from ._profiles import Profile, Range
+from ._store import Store, write_json
+
+_FORMAT = 1
+_LONGEST_NAME = 60
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    profile: Profile
+    xl_profile: Profile | None = None
+    """For SDXL and its relatives, where their larger pictures call for other sizes."""
+
+    def profile_for(self, is_xl: bool) -> Profile:
+        return self.xl_profile if is_xl and self.xl_profile else self.profile
+
+
+def _wide(optimum_px: int) -> Profile:
+    side = Range(256, optimum_px, 4096)
+    return Profile(Range(1, 1, 16), side, side, Range(75, 75, 750))
+
+
+def _static(side_px: int) -> Preset:
+    side = Range.fixed(side_px)
+    return Preset(f"Static {side_px}", Profile(Range.fixed(1), side, side, Range.fixed(75)))
+
+
+def _everyday(height_px: Range, width_px: Range) -> Profile:
+    return Profile(Range(1, 1, 4), height_px, width_px, Range(75, 75, 300))
+
+
+def _oblong(width_px: int, height_px: int) -> Preset:
+    name = f"{'Portrait' if height_px > width_px else 'Landscape'} {width_px}x{height_px}"
+    return Preset(name, _everyday(Range.fixed(height_px), Range.fixed(width_px)))
+
+
+def _hires(scale: float) -> Preset:
+    """Serves both passes of a hires fix, from the usual square, portrait and landscape sizes."""
+    side = Range(512, int(512 * scale), int(768 * scale))
+    xl_side = Range(768, int(1024 * scale), int(1344 * scale))
+    return Preset(f"Hires {scale:g}x", _everyday(side, side), _everyday(xl_side, xl_side))
+
+
+DEFAULT = Preset("Default", _wide(512), _wide(1024))
+BUILT_IN = (
+    DEFAULT,
+    *map(_static, (512, 768, 1024)),
+    _oblong(512, 768),
+    _oblong(768, 512),
+    _oblong(832, 1216),
+    _oblong(1216, 832),
+    _oblong(896, 1152),
+    _oblong(1152, 896),
+    _hires(1.5),
+    _hires(2),
+)
+
+
+def all_presets(store: Store) -> list[Preset]:
+    return [*BUILT_IN, *_read(_file(store))]
+
+
+def find_preset(store: Store, name: str) -> Preset:
+    """Ignores case, and takes hyphens for spaces, so that `static-512` needs no quotes in a shell."""
+    # Built-in presets first, so that they work even while the file of saved ones is damaged.
+    preset = _named(name, BUILT_IN) or _named(name, all_presets(store))
+    if preset is None:
+        names = ", ".join(preset.name for preset in all_presets(store))
+        raise EngineError(f"There is no preset {name!r}. Choose one of: {names}.")
+    return preset
+
+
+def save_preset(store: Store, name: str, profile: Profile) -> Preset:
+    """Replaces a saved preset of the same name."""
+    preset = Preset(" ".join(name.split()), profile)
+    if not _key(preset.name) or len(preset.name) > _LONGEST_NAME or not preset.name.isprintable():
+        raise EngineError(f"{name!r} cannot name a preset. Type 1 to {_LONGEST_NAME} printable characters.")
+    if _named(preset.name, BUILT_IN):
+        raise EngineError(f"{preset.name!r} is a built-in preset. Choose another name.")
+    file = _file(store)
+    with store.writing(), FileLock(store.root / ".presets.lock"):
+        kept = [other for other in _read(file) if _key(other.name) != _key(preset.name)]
+        profiles = {each.name: each.profile.to_json() for each in (*kept, preset)}
+        write_json(file, {"format": _FORMAT, "presets": profiles})
+    return preset
+
+
+def _file(store: Store) -> Path:
+    return store.root / "presets.json"
+
+
+def _read(file: Path) -> list[Preset]:
+    try:
+        data = json.loads(file.read_bytes())
+        if data["format"] > _FORMAT:
+            raise ValueError("a later release of SD Engines wrote it")
+        return [Preset(name, Profile.from_json(profile)) for name, profile in data["presets"].items()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, EngineError) as error:
+        raise EngineError(
+            f"Cannot read the saved presets in {file}: {one_line(error)}. Mend that file or move it away."
+        ) from error
+
+
+def _named(name: str, presets: Iterable[Preset]) -> Preset | None:
+    return next((preset for preset in presets if _key(preset.name) == _key(name)), None)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()

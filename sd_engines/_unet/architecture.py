@@ -1,0 +1,185 @@
+"""What a UNet is, apart from the values of its weights."""
+
+import enum
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from .._weights.lazy import Shape
+
+_Tensors = Iterator[tuple[str, Shape]]
+
+
+class Upsampling(str, enum.Enum):
+    """Doubling an image can overshoot an odd-sized skip tensor by one. Hosts differ on when to crop."""
+
+    CROP_FIRST = "crop-then-convolve"  # diffusers and Forge
+    CROP_LAST = "convolve-then-crop"  # AUTOMATIC1111
+
+
+@dataclass(frozen=True)
+class ResBlock:
+    name: str
+    in_channels: int
+    channels: int
+
+
+@dataclass(frozen=True)
+class Transformer:
+    name: str
+    channels: int
+    depth: int
+    heads: int
+    linear_projection: bool
+
+
+@dataclass(frozen=True)
+class Downsample:
+    name: str
+    channels: int
+
+
+@dataclass(frozen=True)
+class Upsample:
+    name: str
+    channels: int
+
+
+Layer = ResBlock | Transformer | Downsample | Upsample
+Block = tuple[Layer, ...]
+
+_KINDS_OF_INPUT = {4: "", 5: " depth", 8: " pix2pix", 9: " inpainting"}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    in_channels: int
+    out_channels: int
+    width: int
+    time_width: int
+    context_width: int
+    label_width: int | None
+    encoder: tuple[Block, ...]
+    """The blocks after the first convolution. Each leaves a skip tensor, as that convolution does."""
+    middle: Block
+    decoder: tuple[Block, ...]
+    norm_groups: int = 32
+    norm_eps: float = 1e-5
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(layer for block in (*self.encoder, self.middle, *self.decoder) for layer in block)
+
+    @cached_property
+    def levels(self) -> int:
+        return 1 + sum(isinstance(layer, Downsample) for layer in self.layers)
+
+    @cached_property
+    def transformers(self) -> tuple[Transformer, ...]:
+        return tuple(layer for layer in self.layers if isinstance(layer, Transformer))
+
+    @cached_property
+    def residuals(self) -> tuple[tuple[int, int], ...]:
+        """Channels and level of each tensor that a ControlNet adds to: every skip, then the middle."""
+        found, level = [(self.width, 0)], 0
+        for block in (*self.encoder, self.middle):
+            level += isinstance(block[0], Downsample)
+            found.append((block[-1].channels, level))
+        return tuple(found)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for UNets that can share an engine. Stores hold it, so the recipe must never change."""
+        heads = [transformer.heads for transformer in self.transformers]
+        facts = [sorted(self.weight_shapes.items()), heads, self.norm_groups, self.norm_eps]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+    @cached_property
+    def is_xl(self) -> bool:
+        # unCLIP takes a label as well, but has SD 2's attention on the first level.
+        return self.label_width is not None and len(self.encoder[0]) == 1
+
+    @cached_property
+    def family(self) -> str:
+        """A name for people. Nothing is decided by it."""
+        if not self.is_xl:
+            name = "SD 2.x" if self.transformers[0].linear_projection else "SD 1.x"
+        elif len(self.middle) == 1:
+            name = "SSD-1B" if max(transformer.depth for transformer in self.transformers) > 2 else "Vega"
+        else:
+            name = "SDXL refiner" if self.levels == 4 else "SDXL"
+        return name + _KINDS_OF_INPUT.get(self.in_channels, f" with {self.in_channels} input channels")
+
+    @cached_property
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.weight_shapes.values()))
+
+    @cached_property
+    def peak_channels(self) -> float:
+        """Elements in the largest activation, for each pixel of the latent."""
+        peak, area = float(self.width), 1.0
+        for layer in self.layers:
+            area *= {Downsample: 0.25, Upsample: 4.0}.get(type(layer), 1.0)
+            channels = layer.channels * (8 if isinstance(layer, Transformer) else 1)  # its feed-forward part
+            peak = max(peak, area * max(channels, layer.in_channels if isinstance(layer, ResBlock) else 0))
+        return peak
+
+    @cached_property
+    def weight_shapes(self) -> dict[str, Shape]:
+        return dict(self._tensors())
+
+    def _tensors(self) -> _Tensors:
+        yield from _affine("time_embed.0", self.time_width, self.width)
+        yield from _affine("time_embed.2", self.time_width, self.time_width)
+        if self.label_width is not None:
+            yield from _affine("label_emb.0.0", self.time_width, self.label_width)
+            yield from _affine("label_emb.0.2", self.time_width, self.time_width)
+        yield from _affine("input_blocks.0.0", self.width, self.in_channels, 3, 3)
+        for layer in self.layers:
+            match layer:
+                case ResBlock():
+                    yield from self._res_block_tensors(layer)
+                case Transformer():
+                    yield from self._transformer_tensors(layer)
+                case Downsample(name, channels):
+                    yield from _affine(f"{name}.op", channels, channels, 3, 3)
+                case Upsample(name, channels):
+                    yield from _affine(f"{name}.conv", channels, channels, 3, 3)
+        yield from _affine("out.0", self.layers[-1].channels)
+        yield from _affine("out.2", self.out_channels, self.layers[-1].channels, 3, 3)
+
+    def _res_block_tensors(self, block: ResBlock) -> _Tensors:
+        name, channels = block.name, block.channels
+        yield from _affine(f"{name}.in_layers.0", block.in_channels)
+        yield from _affine(f"{name}.in_layers.2", channels, block.in_channels, 3, 3)
+        yield from _affine(f"{name}.emb_layers.1", channels, self.time_width)
+        yield from _affine(f"{name}.out_layers.0", channels)
+        yield from _affine(f"{name}.out_layers.3", channels, channels, 3, 3)
+        if block.in_channels != channels:
+            yield from _affine(f"{name}.skip_connection", channels, block.in_channels, 1, 1)
+
+    def _transformer_tensors(self, transformer: Transformer) -> _Tensors:
+        name, channels = transformer.name, transformer.channels
+        kernel = () if transformer.linear_projection else (1, 1)
+        yield from _affine(f"{name}.norm", channels)
+        yield from _affine(f"{name}.proj_in", channels, channels, *kernel)
+        for index in range(transformer.depth):
+            block = f"{name}.transformer_blocks.{index}"
+            for attention, source_width in (("attn1", channels), ("attn2", self.context_width)):
+                yield f"{block}.{attention}.to_q.weight", (channels, channels)
+                yield f"{block}.{attention}.to_k.weight", (channels, source_width)
+                yield f"{block}.{attention}.to_v.weight", (channels, source_width)
+                yield from _affine(f"{block}.{attention}.to_out.0", channels, channels)
+            yield from _affine(f"{block}.ff.net.0.proj", 8 * channels, channels)
+            yield from _affine(f"{block}.ff.net.2", channels, 4 * channels)
+            for norm in ("norm1", "norm2", "norm3"):
+                yield from _affine(f"{block}.{norm}", channels)
+        yield from _affine(f"{name}.proj_out", channels, channels, *kernel)
+
+
+def _affine(name: str, *weight_shape: int) -> _Tensors:
+    yield f"{name}.weight", weight_shape
+    yield f"{name}.bias", weight_shape[:1]

@@ -1,0 +1,128 @@
+"""The tensors of one UNet call, checked against the architecture."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from .._errors import EngineError
+from .._profiles import CallShape
+from .architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Call:
+    """Every tensor has the same batch on its first axis."""
+
+    latent: torch.Tensor
+    timesteps: torch.Tensor
+    context: torch.Tensor
+    y: torch.Tensor | None = None
+    control: tuple[torch.Tensor, ...] = ()
+
+    @classmethod
+    def checked(
+        cls,
+        architecture: Architecture,
+        latent: torch.Tensor,
+        timesteps: torch.Tensor | float,
+        context: torch.Tensor,
+        y: torch.Tensor | None = None,
+        control: Sequence[torch.Tensor] | None = None,
+    ) -> "Call":
+        """Takes what a caller passed. One timestep may stand for the whole batch."""
+        _require("latent", latent, "batch", architecture.in_channels, "height", "width")
+        batch, _, height, width = latent.shape
+        _require("context", context, batch, "length", architecture.context_width)
+
+        if isinstance(timesteps, int | float):
+            timesteps = torch.tensor(float(timesteps))
+        if isinstance(timesteps, torch.Tensor):
+            timesteps = timesteps.float()
+            if timesteps.numel() == 1:
+                timesteps = timesteps.reshape(1).expand(batch)
+        _require("timesteps", timesteps, batch)
+
+        if architecture.label_width is not None:
+            _require("y", y, batch, architecture.label_width)
+        elif y is not None:
+            raise EngineError(f"An {architecture.family} UNet takes no y. Leave it out.")
+
+        if control is None:
+            return cls(latent, timesteps, context, y)
+        residuals = architecture.residuals
+        if not isinstance(control, Sequence) or len(control) != len(residuals):
+            raise EngineError(
+                f"control must be a list of {len(residuals)} tensors for this UNet. "
+                "Pass a ControlNet's down-block residuals, then its middle one."
+            )
+        for index, (channels, level) in enumerate(residuals):
+            size = (math.ceil(side / 2**level) for side in (height, width))
+            _require(f"control[{index}]", control[index], batch, channels, *size)
+        return cls(latent, timesteps, context, y, tuple(control))
+
+    @classmethod
+    def example(cls, architecture: Architecture, shape: CallShape, device: torch.device) -> "Call":
+        """Seeded inputs for checks and benchmarks, which every precision can hold without rounding."""
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(*size: int) -> torch.Tensor:
+            values = torch.randn(shape.unet_batch, *size, generator=generator)
+            return ((values * 32).round() / 32).to(device)
+
+        return cls(
+            noise(architecture.in_channels, shape.latent_height, shape.latent_width),
+            (torch.linspace(800, 200, shape.unet_batch) / 4).round().mul(4).to(device),
+            noise(shape.context_length, architecture.context_width),
+            noise(architecture.label_width) if architecture.label_width else None,
+        )
+
+    @property
+    def shape(self) -> CallShape:
+        batch, _, height, width = self.latent.shape
+        return CallShape(batch, height, width, self.context.shape[1])
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
+        y = None if self.y is None else change(self.y)
+        control = tuple(map(change, self.control))
+        return Call(change(self.latent), change(self.timesteps), change(self.context), y, control)
+
+    def rows(self, start: int, stop: int) -> "Call":
+        return self.map(lambda x: x[start:stop])
+
+    def padded(self, batch: int) -> "Call":
+        """Repeats the last row until the batch is at least `batch`."""
+        missing = batch - len(self.latent)
+        if missing <= 0:
+            return self
+        return self.map(lambda x: torch.cat([x, x[-1:].expand(missing, *x.shape[1:])]))
+
+    def with_context_repeated(self, times: int) -> "Call":
+        """Attention over whole repeats of its keys and values gives the same result."""
+        return self if times == 1 else replace(self, context=self.context.repeat(1, times, 1))
+
+    def inputs(self) -> dict[str, torch.Tensor]:
+        """The tensors under their names in the graph."""
+        named = {"latent": self.latent, "timesteps": self.timesteps, "context": self.context}
+        if self.y is not None:
+            named["y"] = self.y
+        return named | {f"control.{index}": residual for index, residual in enumerate(self.control)}
+
+
+def _require(name: str, value: object, *axes: int | str) -> None:
+    """An axis given by name may have any size but zero."""
+    if not isinstance(value, torch.Tensor):
+        found = "missing" if value is None else f"a {type(value).__name__}"
+    elif not value.is_floating_point():
+        found = f"of type {value.dtype}"
+    elif value.ndim == len(axes) and all(
+        size > 0 if isinstance(axis, str) else size == axis
+        for size, axis in zip(value.shape, axes, strict=True)
+    ):
+        return
+    else:
+        found = f"of shape {list(value.shape)}"
+    raise EngineError(
+        f"{name} is {found}. Pass a floating-point tensor of shape [{', '.join(map(str, axes))}]."
+    )

@@ -1,0 +1,127 @@
+"""Works out a UNet's architecture from the names and shapes of its tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from .._errors import EngineError
+from .._weights.compare import require_shapes
+from .._weights.lazy import Shape
+from .architecture import Architecture, Block, Downsample, Layer, ResBlock, Transformer, Upsample
+
+_USUAL_HEADS = 8
+_USUAL_HEAD_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the tensors do not tell, and a config or a live module does."""
+
+    heads: Callable[[str, int, int], int] | None = None
+    """The head count of a transformer, given its name, its channels and its level."""
+    norm_groups: int = 32
+    norm_eps: float = 1e-5
+
+
+def detect(shapes: Mapping[str, Shape], hints: Hints) -> Architecture:
+    architecture = _Walk(shapes, hints).architecture()
+    require_shapes(shapes, architecture.weight_shapes, f"an {architecture.family} UNet")
+    norm_widths = {layer.channels for layer in architecture.layers} | {architecture.width}
+    if architecture.width % 2 or any(channels % hints.norm_groups for channels in norm_widths):
+        raise EngineError(
+            f"This UNet's channel widths {sorted(norm_widths)} do not divide into {hints.norm_groups} norm "
+            "groups. Load it from its diffusers folder, whose config gives the number of groups."
+        )
+    return architecture
+
+
+class _Walk:
+    """Follows a tensor through the blocks in running order, keeping its channels and level."""
+
+    def __init__(self, shapes: Mapping[str, Shape], hints: Hints) -> None:
+        self.shapes = shapes
+        self.hints = hints
+        paths = [name.split(".") for name in shapes]
+        self.modules = {".".join(path[:end]) for path in paths for end in range(1, len(path))}
+        self.channels = 0
+        self.level = 0
+
+    def architecture(self) -> Architecture:
+        self.channels = width = self.size("input_blocks.0.0", 0)
+        encoder, skips = [], [width]
+        for name in self.children("input_blocks", start=1):
+            encoder.append(self.block(name))
+            skips.append(self.channels)
+        middle = self.block("middle_block")
+        decoder = []
+        for index, skip in enumerate(reversed(skips)):
+            self.channels += skip
+            decoder.append(self.block(f"output_blocks.{index}"))
+
+        transformers = (x for block in (*encoder, middle) for x in block if isinstance(x, Transformer))
+        first = next(transformers, None)
+        if first is None or self.level != 0:
+            raise _not_a_unet("it has no text attention" if first is None else "its two halves do not match")
+        return Architecture(
+            in_channels=self.size("input_blocks.0.0", 1),
+            out_channels=self.size("out.2", 0),
+            width=width,
+            time_width=self.size("time_embed.0", 0),
+            context_width=self.size(f"{first.name}.transformer_blocks.0.attn2.to_k", 1),
+            label_width=self.size("label_emb.0.0", 1) if "label_emb.0" in self.modules else None,
+            encoder=tuple(encoder),
+            middle=middle,
+            decoder=tuple(decoder),
+            norm_groups=self.hints.norm_groups,
+            norm_eps=self.hints.norm_eps,
+        )
+
+    def block(self, name: str) -> Block:
+        layers = tuple(self.layer(child) for child in self.children(name))
+        if not layers:
+            raise _not_a_unet(f"the tensors of {name} are missing")
+        return layers
+
+    def layer(self, name: str) -> Layer:
+        if f"{name}.op" in self.modules:
+            self.level += 1
+            return Downsample(name, self.channels)
+        if f"{name}.conv" in self.modules:
+            self.level -= 1
+            return Upsample(name, self.channels)
+        if depth := len(self.children(f"{name}.transformer_blocks")):
+            linear = len(self.shapes.get(f"{name}.proj_in.weight", ())) == 2
+            return Transformer(name, self.channels, depth, self.heads(name, linear), linear)
+        in_channels, self.channels = self.channels, self.size(f"{name}.in_layers.2", 0)
+        return ResBlock(name, in_channels, self.channels)
+
+    def heads(self, name: str, linear: bool) -> int:
+        if self.hints.heads:
+            heads = self.hints.heads(name, self.channels, self.level)
+        elif linear:
+            heads = 0 if self.channels % _USUAL_HEAD_WIDTH else self.channels // _USUAL_HEAD_WIDTH
+        else:
+            heads = _USUAL_HEADS
+        if heads < 1 or self.channels % heads:
+            raise EngineError(
+                f"Cannot tell how the {self.channels} channels of {name} divide into attention heads. "
+                "Put the model's .yaml config beside the checkpoint, or load its diffusers folder."
+            )
+        return heads
+
+    def children(self, parent: str, start: int = 0) -> list[str]:
+        names: list[str] = []
+        while (name := f"{parent}.{start + len(names)}") in self.modules:
+            names.append(name)
+        return names
+
+    def size(self, layer: str, axis: int) -> int:
+        shape = self.shapes.get(f"{layer}.weight", ())
+        if len(shape) <= axis or 0 in shape:
+            raise _not_a_unet(f"its tensor {layer}.weight is {list(shape) if shape else 'missing'}")
+        return shape[axis]
+
+
+def _not_a_unet(cause: str) -> EngineError:
+    return EngineError(
+        f"Unknown architecture: {cause}. Use a complete SD 1.x, SD 2.x, SDXL, SSD-1B or Vega checkpoint."
+    )

@@ -1,0 +1,93 @@
+"""Reads a UNet from a checkpoint, a diffusers folder, a mapping or a live module."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._errors import EngineError
+from .._weights.files import open_diffusers_folder, open_safetensors, read_config
+from .._weights.lazy import Weights
+from .architecture import Architecture
+from .detect import Hints, detect
+from .diffusers_format import checkpoint_names, hints_from_config
+
+Source = str | os.PathLike[str] | Mapping[str, torch.Tensor]
+
+_CHECKPOINT_PREFIX = "model.diffusion_model."
+
+
+@dataclass(frozen=True)
+class Model:
+    architecture: Architecture
+    weights: Weights
+
+
+def read_model(source: Source, like: Architecture | None = None) -> Model:
+    """`like` supplies head counts and norm settings if the source comes without a config."""
+    hints = None
+    if isinstance(source, Mapping):
+        weights = Weights.of(source)
+    elif not isinstance(source, str | os.PathLike):
+        raise EngineError(
+            f"Cannot read a model from a {type(source).__name__}. Pass a checkpoint's path, "
+            "a diffusers folder, or a mapping of names to tensors such as a state_dict()."
+        )
+    elif (path := Path(source).expanduser()).is_dir():
+        folder = path / "unet" if (path / "unet").is_dir() else path
+        weights = open_diffusers_folder(folder)
+        hints = hints_from_config(read_config(folder / "config.json"))
+    else:
+        weights = open_safetensors(path)
+        hints = _hints_beside(path)
+
+    weights = _unet_of(weights)
+    if hints is None and like is not None and weights.shapes == like.weight_shapes:
+        return Model(like, weights)
+    return Model(detect(weights.shapes, hints or Hints()), weights)
+
+
+def read_module(unet: torch.nn.Module) -> Model:
+    """A host's live UNet, in the module layout of checkpoints. Its parameters are used in place."""
+
+    def heads(transformer: str, _channels: int, _level: int) -> int:
+        return int(getattr(unet.get_submodule(f"{transformer}.transformer_blocks.0.attn1"), "heads", 0))
+
+    weights = _unet_of(Weights.of(dict(unet.named_parameters())))
+    norm = next((module for module in unet.modules() if isinstance(module, torch.nn.GroupNorm)), None)
+    hints = Hints(heads, norm.num_groups, norm.eps) if norm else Hints(heads)
+    return Model(detect(weights.shapes, hints), weights)
+
+
+def _unet_of(weights: Weights) -> Weights:
+    for prefix in (_CHECKPOINT_PREFIX, "diffusion_model.", "unet.", ""):
+        part = weights.under(prefix)
+        if "input_blocks.0.0.weight" in part or "time_embed.0.weight" in part:
+            return part
+        if "conv_in.weight" in part or "time_embedding.linear_1.weight" in part:
+            return part.renamed(checkpoint_names(part))
+    examples = ", ".join(sorted(weights)[:2]) or "none"
+    raise EngineError(
+        f"Unknown architecture: there is no Stable Diffusion UNet among these {len(weights)} tensors "
+        f"({examples}). Use an SD 1.x, SD 2.x, SDXL, SSD-1B or Vega checkpoint, not a LoRA, a VAE or "
+        "a model of another family."
+    )
+
+
+def _hints_beside(checkpoint: Path) -> Hints | None:
+    """Reads a WebUI's `.yaml` of the same name, or the `config.json` beside diffusers' weights."""
+    if checkpoint.name.startswith("diffusion_pytorch_model."):
+        config = checkpoint.with_name("config.json")
+        return hints_from_config(read_config(config)) if config.exists() else None
+    if not (config := checkpoint.with_suffix(".yaml")).exists():
+        return None
+    try:
+        model: Any = read_config(config)["model"]["params"]
+        unet = (model.get("unet_config") or model["network_config"])["params"]
+        count, head_width = int(unet.get("num_heads", -1)), int(unet.get("num_head_channels", -1))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise EngineError(f"{config} does not describe a UNet. Restore that file or move it away.") from error
+    return Hints(lambda _name, channels, _level: channels // head_width if head_width > 0 else count)

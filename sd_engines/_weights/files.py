@@ -1,0 +1,54 @@
+"""Weights and configs on disk."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import yaml
+
+from .._errors import EngineError, one_line
+from .lazy import Weights
+
+
+def open_safetensors(path: Path) -> Weights:
+    """Reads the header alone. Each tensor is mapped into memory when it is asked for."""
+    try:
+        with path.open("rb"):  # safetensors reports every failure to open as "not found"
+            file = safetensors.safe_open(str(path), framework="pt")
+        names = file.keys()
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    except OSError as error:
+        cause = error.strerror or one_line(error)
+        raise EngineError(f"Cannot read {path}: {cause}. Check the path and its permissions.") from error
+    except safetensors.SafetensorError as error:
+        if path.suffix.lower() in {".ckpt", ".pt", ".pth", ".bin"}:
+            remedy = "Convert it to .safetensors, or load it in the WebUI and export on the Engines tab."
+        else:
+            remedy = "It may be cut short or another kind of file: download it again."
+        raise EngineError(f"{path} is not a safetensors file ({one_line(error)}). {remedy}") from error
+    return Weights(shapes, file.get_tensor)
+
+
+def open_diffusers_folder(folder: Path) -> Weights:
+    stem = "diffusion_pytorch_model"
+    files = [folder / f"{stem}.safetensors", *sorted(folder.glob(f"{stem}.*.safetensors"))]
+    for file in files:
+        if file.exists():
+            return open_safetensors(file)
+    raise EngineError(
+        f"{folder} has no {stem}.safetensors. Give the folder of a diffusers pipeline or of its UNet, "
+        "saved as one safetensors file."
+    )
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A JSON or YAML file that holds a mapping."""
+    try:
+        data = path.read_bytes()
+        config = json.loads(data) if path.suffix == ".json" else yaml.safe_load(data)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise EngineError(f"Cannot read the config {path}: {one_line(error)}. Restore that file.") from error
+    if not isinstance(config, dict):
+        raise EngineError(f"{path} is not a model's config. Restore that file.")
+    return config

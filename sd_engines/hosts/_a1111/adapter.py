@@ -1,0 +1,211 @@
+"""Serves the WebUI's UNet calls from engines, and its tab and routes from the store."""
+
+import logging
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from modules import call_queue, devices, extra_networks, paths, processing, sd_hijack, sd_models
+
+from ... import _install
+from ..._backends import open_backends
+from ..._dispatch import Choice, Served
+from ..._engine import Engine
+from ..._errors import EngineError, OutOfMemory, one_line
+from ..._export import Request, export
+from ..._machine import with_index
+from ..._progress import Progress
+from ..._router import Refusal
+from ..._store import Store
+from ..._unet.call import Call
+from .._report import as_reason
+from . import audit, dropdown
+from .live_unet import LiveUNet
+from .picture import Picture
+
+_log = logging.getLogger(__name__)
+
+
+class Adapter:
+    def __init__(self) -> None:
+        self.store = Store(Path(paths.models_path, "Engines"))
+        self._lock = threading.RLock()
+        self._is_enabled = False
+        self._live: LiveUNet | None = None
+        self._picture: Picture | None = None
+        self._step_is_unreported = False
+        self._given_up: str | None = None
+        """Why an engine failed in this pass. Trying again at every step would only cost time."""
+
+    def enable(self) -> None:
+        self._is_enabled = True
+
+    def disable(self) -> None:
+        self._is_enabled = False
+        self.release()
+
+    def release(self) -> None:
+        """The WebUI is about to drop, move or overwrite its model."""
+        with self._lock:
+            if self._live is not None:
+                self._live.dispatcher.binding.unload()
+            self._live, self._given_up = None, None
+
+    def before_step(self, denoiser: Any) -> None:
+        """Every sampler announces its steps, even in a pass that an extension runs without our script."""
+        with self._lock:
+            if denoiser.step == 0 or self._picture is None:
+                if self._picture is None or not self._picture.continues_in(denoiser.p):
+                    self._picture = Picture(denoiser.p)
+                self._given_up = None
+                if dropdown.current_choice() is None:
+                    self.release()
+                elif self._live is not None:
+                    self._live.begin_job()
+            self._step_is_unreported = True
+
+    def after_step(self) -> None:
+        """Reports a step that went past `forward`, as ControlNet's and SD3's do."""
+        if self._step_is_unreported and dropdown.current_choice() is not None:
+            unet = _loaded_unet()
+            if unet is None or not hasattr(unet, "input_blocks"):
+                self._report(Refusal("there are no engines for this family of models"))
+            else:
+                self._given_up = self._given_up or audit.replaced_forward(unet)
+                self._report(Refusal(self._given_up))
+
+    def forward(self, unet: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor | None:
+        """The engine's result, or None when PyTorch must run."""
+        # Other UNets come by as well: the LDSR upscaler's, and one that probes SD 2 checkpoints.
+        if (
+            not self._is_enabled
+            or unet is not _loaded_unet()
+            or (choice := dropdown.current_choice()) is None
+        ):
+            return None
+        with self._lock:
+            if self._live is not None and self._live.is_being_checked:
+                return None
+            outcome = Refusal(self._given_up) if self._given_up else self._serve(unet, choice, args, kwargs)
+            self._report(outcome)
+        return outcome.noise if isinstance(outcome, Served) else None
+
+    def export(self, request: Request, progress: Progress) -> Engine:
+        if problem := self.problem():
+            raise EngineError(problem)
+        progress.report(0, "Waiting for the WebUI's current job")
+        with call_queue.queue_lock:
+            progress.report(0.05, "Reading the checkpoint")
+            unet = _selected_unet_at_rest()
+            with self._lock:
+                live = self._live_for(unet)
+                live.begin_job()
+                request = replace(request, precision=request.precision or dropdown.host_precision())
+                try:
+                    engine = export(live.dispatcher.binding, self.store, request, progress)
+                except BaseException:
+                    self.release()
+                    raise
+                live.begin_job()
+        dropdown.refresh()
+        return engine
+
+    def remove(self, engine_id: str) -> None:
+        with self._lock:
+            self.store.remove(engine_id)
+            if self._live is not None:
+                self._live.dispatcher.forget(engine_id)
+        dropdown.refresh(removed_id=engine_id)
+
+    def is_xl(self) -> bool:
+        return bool(getattr(sd_models.model_data.sd_model, "is_sdxl", False))
+
+    def problem(self) -> str | None:
+        try:
+            open_backends("auto", with_index(devices.device))
+        except EngineError as error:
+            return _install.failure() or str(error)
+        return None
+
+    def last_picture(self) -> str | None:
+        if self._picture is None:
+            return None
+        if not self._picture.report.infotext():
+            return 'The last picture ran without an engine, as the "SD Unet" setting asked.'
+        return f"The last picture {self._picture.report.summary()}."
+
+    def _serve(
+        self, unet: torch.nn.Module, choice: Choice, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Served | Refusal:
+        try:
+            return self._run_on_engine(unet, choice, *args, **kwargs)
+        except EngineError as error:
+            if isinstance(error, OutOfMemory):
+                self.release()
+            self._given_up = as_reason(error)
+        except Exception as error:  # our bug must not cost the user a picture
+            _log.exception("SD Engines failed; PyTorch takes over")
+            self._given_up = f"SD Engines failed ({type(error).__name__}: {one_line(error, 120)})"
+        return Refusal(self._given_up)
+
+    def _run_on_engine(
+        self,
+        unet: torch.nn.Module,
+        choice: Choice,
+        x: torch.Tensor,
+        timesteps: Any = None,
+        context: Any = None,
+        y: torch.Tensor | None = None,
+        **others: object,
+    ) -> Served | Refusal:
+        if others:
+            return Refusal(f"an extension passes the UNet {', '.join(others)}, which engines do not take")
+        if torch.is_grad_enabled():
+            return Refusal("the call needs gradients, which engines do not compute")
+        try:
+            live = self._live_for(unet)
+        except EngineError as error:
+            # Layers that an extension added look like an unknown architecture.
+            raise EngineError(audit.obstacle(unet) or self.problem() or str(error)) from error
+        if reason := live.obstacle():
+            return Refusal(reason)
+        call = Call.checked(live.dispatcher.binding.model.architecture, x, timesteps, context, y)
+        return live.dispatcher.run(call, choice)
+
+    def _live_for(self, unet: torch.nn.Module) -> LiveUNet:
+        if self._live is None or self._live.module is not unet:
+            self.release()
+            self._live = LiveUNet(unet, self.store)
+        return self._live
+
+    def _report(self, outcome: Served | Refusal) -> None:
+        self._step_is_unreported = False
+        if self._picture is None:
+            return
+        if isinstance(outcome, Served):
+            self._picture.ran_on(outcome.engine)
+        else:
+            self._picture.fell_back(outcome.reason)
+
+
+def _loaded_unet() -> torch.nn.Module | None:
+    """Unlike `shared.sd_model`, this never starts loading one."""
+    return getattr(getattr(sd_models.model_data.sd_model, "model", None), "diffusion_model", None)
+
+
+def _selected_unet_at_rest() -> torch.nn.Module:
+    """Takes back what the last job left behind: its refiner, extra networks and tiling. Each job sets them."""
+    try:
+        sd_models.model_data.get_sd_model()
+        sd_models.reload_model_weights()
+    except Exception as error:
+        raise EngineError(
+            f"The WebUI could not load a checkpoint: {one_line(error)}. Select one that it can generate with."
+        ) from error
+    if (unet := _loaded_unet()) is None:
+        raise EngineError("No checkpoint is loaded. Select one at the top of the page, then export again.")
+    extra_networks.activate(processing.StableDiffusionProcessingTxt2Img(), {})
+    sd_hijack.model_hijack.apply_circular(False)
+    return unet

@@ -1,0 +1,54 @@
+"""Our entries in the "SD Unet" setting, and what its value asks of the router."""
+
+import contextlib
+import re
+
+import torch
+from modules import devices, sd_unet, shared
+
+from ..._dispatch import Choice
+from ..._errors import EngineError
+from ..._precision import Precision
+from ..._store import Store
+
+AUTOMATIC = "Automatic"
+ALWAYS = "Engines (always)"
+_ENGINE_LABEL = re.compile(r"Engine: .* \[(\w+)\]")
+
+
+class Option(sd_unet.SdUnetOption):  # type: ignore[misc]
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+
+def options(store: Store) -> list[Option]:
+    labels = [ALWAYS]
+    with contextlib.suppress(EngineError):  # the tab reports an unreadable store
+        labels += sorted(engine.label for engine in store.engines())
+    return list(map(Option, labels))
+
+
+def host_precision() -> Precision:
+    return Precision.FP32 if devices.dtype_unet == torch.float32 else Precision.FP16
+
+
+def current_choice() -> Choice | None:
+    """None when the setting asks for PyTorch, or for another extension's UNet."""
+    setting = str(shared.opts.sd_unet)
+    named = _ENGINE_LABEL.fullmatch(setting)
+    if sd_unet.current_unet is not None or not (named or setting in (AUTOMATIC, ALWAYS)):
+        return None
+    return Choice(
+        host_precision(),
+        any_precision=True,
+        only_faster=setting == AUTOMATIC,
+        engine_id=named[1] if named else None,
+    )
+
+
+def refresh(removed_id: str | None = None) -> None:
+    sd_unet.list_unets()
+    named = _ENGINE_LABEL.fullmatch(str(shared.opts.sd_unet))
+    if named and named[1] == removed_id and not shared.cmd_opts.freeze_settings:
+        shared.opts.set("sd_unet", AUTOMATIC)
+        shared.opts.save(shared.config_filename)

@@ -1,0 +1,124 @@
+"""What the tab's controls do. Each method takes their values and returns what to show."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from .._engine import Engine
+from .._errors import Cancelled, EngineError
+from .._export import CUSTOM, Request
+from .._listing import verdict
+from .._presets import BUILT_IN, all_presets, find_preset, save_preset
+from .._profiles import Profile
+from .._service import ExportJob, Service
+from . import _html
+
+AXES = {"width_px": "Width", "height_px": "Height", "batch": "Batch size", "tokens": "Prompt tokens"}
+"""The profile's axes in the order of the form. Each has three boxes: minimum, optimum, maximum."""
+
+Update = Any
+_POLL_SECONDS = 0.5
+
+
+class Actions:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._job: ExportJob | None = None
+        self._starting = threading.Lock()
+
+    def preset_names(self) -> list[str]:
+        try:
+            presets = all_presets(self._service.store)
+        except EngineError:  # `overview` reports it
+            presets = list(BUILT_IN)
+        return [*(preset.name for preset in presets), CUSTOM]
+
+    def overview(self) -> tuple[str, str, Update]:
+        """The status lines, the table of engines, and the choice of engine to delete."""
+        service = self._service
+        problems, entries = [service.problem()], []
+        try:
+            entries = service.store.entries()
+            all_presets(service.store)
+        except EngineError as error:
+            problems.append(str(error))
+        status = "".join(_html.note(problem, "bad") for problem in problems if problem)
+        status += _html.note(service.last_picture() or "No picture has been generated since the start.")
+        labels = [
+            entry.label if isinstance(entry, Engine) else f"Unreadable [{entry.id}]" for entry in entries
+        ]
+        return status, _html.table(entries), gr.update(choices=labels, value=None)
+
+    def pick_preset(self, name: str) -> list[Update]:
+        """What it serves, the "static" switch, and the boxes."""
+        if name == CUSTOM:
+            return ['<p>Serves the ranges under "Advanced".</p>', *[gr.update()] * (1 + 3 * len(AXES))]
+        try:
+            profile = find_preset(self._service.store, str(name)).profile_for(self._service.is_xl())
+        except EngineError as error:
+            return [_html.note(str(error), "bad"), *[gr.update()] * (1 + 3 * len(AXES))]
+        boxes = (value for axis in AXES for value in getattr(profile, axis))
+        return [_html.serves(profile), profile.is_static, *boxes]
+
+    def save_preset(self, name: str, static: bool, *boxes: float | None) -> tuple[str, Update]:
+        try:
+            preset = save_preset(self._service.store, name, Profile.from_json(_ranges(static, boxes)))
+        except EngineError as error:
+            return _html.note(str(error), "bad"), gr.update()
+        chosen = gr.update(choices=self.preset_names(), value=preset.name)
+        return _html.note(f'Saved the preset "{preset.name}".', "good"), chosen
+
+    def export(
+        self, preset: str, backend: str, precision: str, static: bool, *boxes: float | None
+    ) -> Iterator[tuple[str, Update, Update]]:
+        """The message, and the Export and Cancel buttons. A second page joins the export under way."""
+        with self._starting:
+            if self._job is None or self._job.wait(0):
+                wanted = {"profile": _ranges(static, boxes)} if preset == CUSTOM else {"preset": str(preset)}
+                try:
+                    request = Request.parse(
+                        self._service.store, backend=backend, precision=precision, **wanted
+                    )  # type: ignore[arg-type]
+                except EngineError as error:
+                    self._job, message = None, _html.note(str(error), "bad")
+                else:
+                    self._job = ExportJob(self._service, request)
+            job = self._job
+        if job is not None:
+            while True:
+                yield _html.progress(job), gr.update(interactive=False), gr.update(interactive=True)
+                if job.wait(_POLL_SECONDS):
+                    break
+            message = _ending(job)
+        yield message, gr.update(interactive=True), gr.update(interactive=False)
+
+    def cancel(self) -> None:
+        if self._job is not None:
+            self._job.progress.cancel()
+
+    def delete(self, label: str | None) -> str:
+        if not label:
+            return _html.note("Choose the engine to delete first.", "bad")
+        engine_id = label.rpartition("[")[2].rstrip("]")
+        try:
+            self._service.remove(engine_id)
+        except EngineError as error:
+            return _html.note(str(error), "bad")
+        return _html.note(f"Deleted engine {engine_id}.", "good")
+
+
+def _ranges(static: bool, boxes: tuple[float | None, ...]) -> dict[str, object]:
+    rows = (boxes[start : start + 3] for start in range(0, len(boxes), 3))
+    return {axis: row[1] if static else list(row) for axis, row in zip(AXES, rows, strict=True)}
+
+
+def _ending(job: ExportJob) -> str:
+    outcome = job.outcome
+    if not isinstance(outcome, Engine):
+        return _html.note(str(outcome), "plain" if isinstance(outcome, Cancelled) else "bad")
+    text = f"Exported engine {outcome.id} in {job.elapsed_seconds:.0f} s. {verdict(outcome)}"
+    if outcome.status == "ready":
+        return _html.note(f"{text} Now generate as always.", "good")
+    return _html.note(text, "bad" if outcome.status == "failed" else "plain")
