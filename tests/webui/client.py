@@ -1,0 +1,87 @@
+"""A running WebUI, as its HTTP API shows it."""
+
+import json
+
+import requests
+
+from tests.webui.jobs import SMALL_PROFILE, SOURCE_PICTURE, job
+from tests.webui.result import Result
+
+ALWAYS = "Engines (always)"
+ENGINES = "/sd-engines/v1/engines"
+EXPORT = "/sd-engines/v1/export"
+TIMEOUT_S = 300
+
+
+class WebUI:
+    def __init__(self, server, auth=None):
+        self.server = server
+        self.store = server.data_dir / "models" / "Engines"
+        self._auth = auth
+        self._references = {}
+
+    def request(self, method, route, body=None):
+        with requests.Session() as session:
+            session.trust_env = False  # No proxy for loopback.
+            url = self.server.url + route
+            return session.request(method, url, json=body, auth=self._auth, timeout=TIMEOUT_S)
+
+    def call(self, method, route, body=None):
+        response = self.request(method, route, body)
+        assert response.ok, f"{method} {route} gave {response.status_code}: {response.text}"
+        return response.json() if response.content else None
+
+    def set_options(self, **options):
+        self.call("POST", "/sdapi/v1/options", options)
+
+    def generate(self, request, unet=ALWAYS):
+        """Run a job with "SD Unet" set to `unet`, or left as it is if that is None."""
+        route = "/sdapi/v1/img2img" if "init_images" in request else "/sdapi/v1/txt2img"
+        settings = request["override_settings"] | ({"sd_unet": unet} if unet else {})
+        return Result.from_response(self.call("POST", route, request | {"override_settings": settings}))
+
+    def reference(self, request):
+        """The WebUI's own picture. It is made once, so asking again leaves the WebUI's state alone."""
+        key = json.dumps(request, sort_keys=True)
+        if key not in self._references:
+            self._references[key] = self.generate(request, unet="None")
+        return self._references[key]
+
+    def load(self, checkpoint):
+        """Load by way of a job: the option does nothing if it is unchanged while a refiner is loaded.
+
+        The job is img2img, the only kind that a pix2pix checkpoint can run.
+        """
+        request = job(checkpoint, init_images=[SOURCE_PICTURE], steps=1, width=64, height=64)
+        self.generate(request, unet="None")
+        self.set_options(sd_model_checkpoint=checkpoint)
+
+    def export(self, checkpoint=None, **request):
+        """Export for `checkpoint`, or else the loaded one. With no request, take the small profile."""
+        if checkpoint:
+            self.load(checkpoint)
+        return self.call("POST", EXPORT, request or {"profile": SMALL_PROFILE})
+
+    def engines(self):
+        return self.call("GET", ENGINES)
+
+    def delete(self, engine):
+        self.call("DELETE", f"{ENGINES}/{engine['id']}")
+
+    def stored_folders(self):
+        return {path.name for path in self.store.glob("*") if path.is_dir()}
+
+    def page(self):
+        """Gradio's description of the page."""
+        return self.call("GET", "/config")
+
+    def reload_ui(self):
+        """Press "Reload UI" on the Settings tab."""
+        page = self.page()
+        ids = {component["props"].get("elem_id"): component["id"] for component in page["components"]}
+        handlers = [handler["targets"] for handler in page["dependencies"]]
+        starts = self.server.starts
+        self.call(
+            "POST", "/run/predict", {"fn_index": handlers.index([ids["settings_restart_gradio"]]), "data": []}
+        )
+        self.server.wait_for_start(starts + 1)

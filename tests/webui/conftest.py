@@ -1,0 +1,47 @@
+"""Fixtures for tests against a real AUTOMATIC1111 WebUI. They skip unless SD_WEBUI_DIR is set.
+
+SD_WEBUI_DIR             the WebUI's folder; this extension's `install.py` must have run in it
+SD_WEBUI_PYTHON          its Python, if that is not in its `venv` folder
+SD_WEBUI_CONTROLNET_DIR  a checkout of sd-webui-controlnet; without it the ControlNet test skips
+"""
+
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.webui.checks")
+
+from tests.webui.client import WebUI  # noqa: E402
+from tests.webui.installation import Installation  # noqa: E402
+from tests.webui.jobs import SD1  # noqa: E402
+from tests.webui.server import Server  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def installation():
+    if not os.environ.get("SD_WEBUI_DIR"):
+        pytest.skip("SD_WEBUI_DIR does not name a WebUI")
+    return Installation.from_environment()
+
+
+@pytest.fixture(scope="session")
+def shared_webui(installation, tmp_path_factory):
+    data_dir = installation.prepare(tmp_path_factory.mktemp("webui"), controlnet=True)
+    with Server(installation, data_dir) as server:
+        yield WebUI(server)
+
+
+@pytest.fixture
+def webui(shared_webui):
+    """The WebUI that most tests share, with no engines. A failed test shows what it logged meanwhile."""
+    logged_before = len(shared_webui.server.log)
+    yield shared_webui
+    print(shared_webui.server.log[logged_before:])
+    for engine in shared_webui.engines():
+        shared_webui.delete(engine)
+
+
+@pytest.fixture
+def engine(webui):
+    """An engine for the SD 1.x checkpoints."""
+    return webui.export(SD1)

@@ -1,0 +1,71 @@
+"""Where the WebUI is installed, and the data folder that it gets for a test."""
+
+import hashlib
+import json
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from tests.webui.jobs import SD1
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+MODEL_SCRIPT = Path(__file__).with_name("small_models.py")
+
+SETTINGS = {
+    "sd_model_checkpoint": SD1,
+    "auto_launch_browser": "Disable",
+    # These two would download files.
+    "live_previews_enable": False,
+    "controlnet_disable_openpose_edit": True,
+    # The WebUI undoes a job's `override_settings` only for the keys in this file.
+    "sd_unet": "Automatic",
+    "token_merging_ratio": 0,
+    "skip_early_cond": 0,
+    "hypertile_enable_unet": False,
+    "hypertile_max_tile_unet": 128,
+    "hypertile_swap_size_unet": 1,
+}
+
+
+@dataclass(frozen=True)
+class Installation:
+    webui_dir: Path
+    python: Path
+    controlnet_dir: Path | None
+
+    @classmethod
+    def from_environment(cls):
+        webui_dir = Path(os.environ["SD_WEBUI_DIR"]).resolve()
+        venv_python = webui_dir / "venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+        controlnet_dir = os.environ.get("SD_WEBUI_CONTROLNET_DIR")
+        return cls(
+            webui_dir,
+            Path(os.environ.get("SD_WEBUI_PYTHON", venv_python)).absolute(),
+            Path(controlnet_dir).resolve() if controlnet_dir else None,
+        )
+
+    def small_models(self):
+        """The folder of test models, made once for each version of the script that writes them."""
+        digest = hashlib.sha256(MODEL_SCRIPT.read_bytes()).hexdigest()[:12]
+        folder = Path(tempfile.gettempdir()) / f"sd-engines-test-models-{digest}"
+        with FileLock(folder.with_suffix(".lock")):
+            if not (folder / "complete").exists():
+                subprocess.run([self.python, MODEL_SCRIPT, self.webui_dir, folder], check=True)
+                (folder / "complete").touch()
+        return folder
+
+    def prepare(self, data_dir, *, controlnet=False):
+        """Fill an empty `--data-dir` with the test models, the settings and this checkout as an extension."""
+        links = {f"models/{path.name}": path for path in self.small_models().iterdir() if path.is_dir()}
+        links["extensions/sd-engines"] = CHECKOUT
+        if controlnet and self.controlnet_dir:
+            links["extensions/sd-webui-controlnet"] = self.controlnet_dir
+        for name, target in links.items():
+            (data_dir / name).parent.mkdir(parents=True, exist_ok=True)
+            (data_dir / name).symlink_to(target, target_is_directory=True)
+        (data_dir / "config.json").write_text(json.dumps(SETTINGS))
+        return data_dir

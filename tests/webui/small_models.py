@@ -1,0 +1,283 @@
+"""Write small models with seeded random weights, laid out like a WebUI's `models` folder.
+
+This is a script for the WebUI's own Python, because it builds the WebUI's own model classes:
+
+    python small_models.py WEBUI_DIR OUT_DIR
+
+The UNets have the real families' blocks at a tenth of the width. All checkpoints of a family share their
+VAE and text encoder, so only the UNet can make two of their pictures differ.
+"""
+
+import json
+import sys
+from pathlib import Path
+from pydoc import locate
+
+import open_clip
+import torch
+import transformers
+import yaml
+from safetensors.torch import save_file
+
+WIDTH = 32  # The least that a group norm of 32 groups accepts.
+CLIP_WIDTH = 48
+OPEN_CLIP_ARCH = "ViT-S-32-alt"  # The smallest text encoder that open_clip knows by name.
+OPEN_CLIP_WIDTH = 256
+SIZE_EMBEDDING_WIDTH = 8
+
+
+def component(target, **params):
+    return {"target": target, "params": params}
+
+
+def build(config):
+    return locate(config["target"])(**config["params"])
+
+
+def random_like(name, shape):
+    """Values that keep activations near unit size, so that every layer shows in the picture."""
+    noise = torch.randn(shape)
+    if len(shape) > 1:
+        return noise / shape[1:].numel() ** 0.5
+    # Biases are off centre because prompt emphasis divides by the mean of the text encoding.
+    return 0.1 * noise + (0.05 if name.endswith("bias") else 1)
+
+
+def random_weights(config, prefix, seed):
+    """Replace every parameter: the classes start some at zero, which would hide whole blocks."""
+    parameters = build(config).named_parameters()
+    torch.manual_seed(seed)
+    return {f"{prefix}.{name}": random_like(name, parameter.shape) for name, parameter in parameters}
+
+
+def write_clip(folder):
+    """A CLIP text model for `from_pretrained`, with the real vocabulary, which open_clip ships."""
+    config = transformers.CLIPTextConfig(
+        hidden_size=CLIP_WIDTH, intermediate_size=CLIP_WIDTH, num_hidden_layers=2, num_attention_heads=2
+    )
+    transformers.CLIPTextModel(config).save_pretrained(folder)
+    tokenizer = open_clip.tokenizer.SimpleTokenizer()
+    renamed = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
+    vocabulary = {renamed.get(token, token): index for token, index in tokenizer.encoder.items()}
+    merges = ["#version: 0.2", *map(" ".join, tokenizer.bpe_ranks)]
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    (folder / "merges.txt").write_text("\n".join(merges), encoding="utf-8")
+
+
+def vae(target):
+    layout = {
+        "ch": WIDTH,
+        "ch_mult": [1, 1, 1, 1],
+        "num_res_blocks": 0,
+        "attn_type": "none",
+        "attn_resolutions": [],
+        "resolution": 64,
+        "in_channels": 3,
+        "out_ch": 3,
+        "z_channels": 4,
+        "double_z": True,
+    }
+    return component(target, embed_dim=4, ddconfig=layout, lossconfig=component("torch.nn.Identity"))
+
+
+def unet(package, **layout):
+    common = {
+        "in_channels": 4,
+        "out_channels": 4,
+        "model_channels": WIDTH,
+        "channel_mult": [1, 2, 4, 4],
+        "num_res_blocks": 2,
+        "attention_resolutions": [1, 2, 4],
+        "use_spatial_transformer": True,
+        "legacy": False,
+    }
+    return component(f"{package}.modules.diffusionmodules.openaimodel.UNetModel", **common | layout)
+
+
+def latent_diffusion(text_encoder, layout, target="ldm.models.diffusion.ddpm.LatentDiffusion", **params):
+    common = {
+        "unet_config": unet("ldm", image_size=8, **layout),
+        "first_stage_config": vae("ldm.models.autoencoder.AutoencoderKL"),
+        "cond_stage_config": text_encoder,
+        "cond_stage_key": "txt",
+        "conditioning_key": "crossattn",
+        "channels": 4,
+        "scale_factor": 0.18215,
+        "timesteps": 1000,
+        "linear_start": 0.00085,
+        "linear_end": 0.012,
+    }
+    return component(target, **common | params)
+
+
+def sd1(clip, in_channels=4, **params):
+    text_encoder = component("ldm.modules.encoders.modules.FrozenCLIPEmbedder", version=str(clip))
+    layout = {"in_channels": in_channels, "context_dim": CLIP_WIDTH, "num_heads": 8}
+    return latent_diffusion(text_encoder, layout, **params)
+
+
+def sd1_inpainting(clip):
+    target = "ldm.models.diffusion.ddpm.LatentInpaintDiffusion"
+    return sd1(clip, 9, target=target, conditioning_key="hybrid", finetune_keys=None)
+
+
+def sd1_pix2pix(clip):
+    target = "modules.models.diffusion.ddpm_edit.LatentDiffusion"
+    return sd1(clip, 8, target=target, conditioning_key="hybrid", cond_stage_key="edit")
+
+
+def sd2_v_prediction():
+    text_encoder = component(
+        "ldm.modules.encoders.modules.FrozenOpenCLIPEmbedder", arch=OPEN_CLIP_ARCH, version=None
+    )
+    layout = {"context_dim": OPEN_CLIP_WIDTH, "num_head_channels": 16, "use_linear_in_transformer": True}
+    return latent_diffusion(text_encoder, layout, parameterization="v")
+
+
+def embedder(kind, input_key, **params):
+    return component(f"sgm.modules.encoders.modules.{kind}", **params) | {"input_key": input_key}
+
+
+def diffusion_engine(text_encoders, numbers, **layout):
+    """An SDXL-like model. `numbers` maps each numeric condition to how many values it holds."""
+    pooling_encoder = embedder(
+        "FrozenOpenCLIPEmbedder2",
+        "txt",
+        arch=OPEN_CLIP_ARCH,
+        version=None,
+        layer="penultimate",
+        always_return_pooled=True,
+        legacy=False,
+    )
+    number_encoders = [
+        embedder("ConcatTimestepEmbedderND", key, outdim=SIZE_EMBEDDING_WIDTH) for key in numbers
+    ]
+    diffusion = "sgm.modules.diffusionmodules"
+    return component(
+        "sgm.models.diffusion.DiffusionEngine",
+        scale_factor=0.13025,
+        network_config=unet(
+            "sgm",
+            attention_resolutions=[2, 4],
+            num_head_channels=32,
+            use_linear_in_transformer=True,
+            num_classes="sequential",
+            adm_in_channels=OPEN_CLIP_WIDTH + SIZE_EMBEDDING_WIDTH * sum(numbers.values()),
+            **layout,
+        ),
+        first_stage_config=vae("sgm.models.autoencoder.AutoencoderKLInferenceWrapper"),
+        conditioner_config=component(
+            "sgm.modules.GeneralConditioner", emb_models=[*text_encoders, pooling_encoder, *number_encoders]
+        ),
+        denoiser_config=component(
+            f"{diffusion}.denoiser.DiscreteDenoiser",
+            num_idx=1000,
+            scaling_config=component(f"{diffusion}.denoiser_scaling.EpsScaling"),
+            weighting_config=component(f"{diffusion}.denoiser_weighting.EpsWeighting"),
+            discretization_config=component(f"{diffusion}.discretizer.LegacyDDPMDiscretization"),
+        ),
+    )
+
+
+def sdxl(clip):
+    return diffusion_engine(
+        [embedder("FrozenCLIPEmbedder", "txt", version=str(clip), layer="hidden", layer_idx=1)],
+        {"original_size_as_tuple": 2, "crop_coords_top_left": 2, "target_size_as_tuple": 2},
+        channel_mult=[1, 2, 4],
+        transformer_depth=[1, 1, 2],
+        context_dim=CLIP_WIDTH + OPEN_CLIP_WIDTH,
+    )
+
+
+def sdxl_refiner():
+    numbers = {"original_size_as_tuple": 2, "crop_coords_top_left": 2, "aesthetic_score": 1}
+    return diffusion_engine([], numbers, context_dim=OPEN_CLIP_WIDTH)
+
+
+def write_checkpoint(path, model, unet_seed):
+    prefixes = {
+        "unet_config": "model.diffusion_model",
+        "network_config": "model.diffusion_model",
+        "first_stage_config": "first_stage_model",
+        "cond_stage_config": "cond_stage_model",
+        "conditioner_config": "conditioner",
+    }
+    weights = {}
+    for key, prefix in prefixes.items():
+        if key in model["params"]:
+            seed = unet_seed if prefix == "model.diffusion_model" else 0
+            weights |= random_weights(model["params"][key], prefix, seed)
+    weights["first_stage_model.decoder.conv_out.weight"] *= 0.6  # Keeps pixels off black and white.
+    # No variance: the WebUI samples an encoded picture without a seed, so img2img would never repeat.
+    weights["first_stage_model.quant_conv.bias"][4:] = -100
+    save(path, {name: tensor.half() for name, tensor in weights.items()})
+    path.with_suffix(".yaml").write_text(yaml.safe_dump({"model": model}))
+
+
+def lora(unet_config, rank=4):
+    """Changes the UNet's attention and nothing else, so an engine that ignores it gives the plain picture."""
+    weights = {}
+    for name, layer in build(unet_config).named_modules():
+        if name.endswith(("to_q", "to_v")):
+            key = "lora_unet_" + name.replace(".", "_")
+            weights[f"{key}.lora_down.weight"] = torch.randn(rank, layer.in_features) / layer.in_features**0.5
+            weights[f"{key}.lora_up.weight"] = torch.randn(layer.out_features, rank) / rank
+    return weights
+
+
+def hypernetwork():
+    def layer():
+        return torch.nn.ModuleDict({"linear": torch.nn.Sequential(torch.nn.Linear(CLIP_WIDTH, CLIP_WIDTH))})
+
+    return {"layer_structure": [1, 1], CLIP_WIDTH: (dict(layer().state_dict()), dict(layer().state_dict()))}
+
+
+def t2i_adapter():
+    """A control model for sd-webui-controlnet, which takes an adapter at any width, a ControlNet only at 320.
+
+    Both kinds run through the same replacement of the UNet's `forward`.
+    """
+    convolutions = {"conv_in": (WIDTH, 3 * 8 * 8, 3, 3)}
+    previous = WIDTH
+    for index, channels in enumerate(WIDTH * factor for factor in (1, 1, 2, 2, 4, 4, 4, 4)):
+        if channels != previous:
+            convolutions[f"body.{index}.in_conv"] = (channels, previous, 1, 1)
+        convolutions[f"body.{index}.block1"] = (channels, channels, 3, 3)
+        convolutions[f"body.{index}.block2"] = (channels, channels, 1, 1)
+        previous = channels
+    weights = {}
+    for name, shape in convolutions.items():
+        weights[f"{name}.weight"] = random_like("weight", torch.Size(shape))
+        weights[f"{name}.bias"] = torch.zeros(shape[0])
+    return weights
+
+
+def save(path, weights):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (save_file if path.suffix == ".safetensors" else torch.save)(weights, path)
+
+
+def main(webui_dir, out_dir):
+    repositories = ("stable-diffusion-stability-ai", "generative-models")
+    sys.path += [str(webui_dir / "repositories" / name) for name in repositories]
+    clip = out_dir / "clip"
+    write_clip(clip)
+    checkpoints = {
+        "sd1.safetensors": sd1(clip),
+        "sd1.ckpt": sd1(clip),
+        "folder/sd1-other.safetensors": sd1(clip),
+        "sd1-inpainting.safetensors": sd1_inpainting(clip),
+        "sd1-pix2pix.safetensors": sd1_pix2pix(clip),
+        "sd2-v.safetensors": sd2_v_prediction(),
+        "sdxl.safetensors": sdxl(clip),
+        "sdxl-refiner.safetensors": sdxl_refiner(),
+    }
+    for seed, (name, model) in enumerate(checkpoints.items(), start=1):
+        write_checkpoint(out_dir / "Stable-diffusion" / name, model, seed)
+    save(out_dir / "Lora" / "my lora v1.5.safetensors", lora(sd1(clip)["params"]["unet_config"]))
+    save(out_dir / "hypernetworks" / "small.pt", hypernetwork())
+    save(out_dir / "ControlNet" / "adapter_sd15.safetensors", t2i_adapter())
+
+
+if __name__ == "__main__":
+    main(*(Path(argument).resolve() for argument in sys.argv[1:]))
