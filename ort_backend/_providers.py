@@ -77,7 +77,7 @@ def open_provider(device: torch.device) -> Provider:
         return Provider("cpu", device)
     if device.type != "cuda" or torch.version.hip:
         raise EngineError(
-            f"Engines run on CPUs, NVIDIA GPUs and DirectML, and this model is on another device ({device}). "
+            f"The model is on another device ({device}) than a CPU or an NVIDIA GPU, where engines run. "
             "Run it on PyTorch."
         )
     if _NAMES["cuda"] not in listed:

@@ -65,7 +65,8 @@ class OrtRunner:
             return_freed_memory(self._device)
 
     def run(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        assert self._session is not None and self._io is not None, "bind() comes first"
+        if self._session is None or self._io is None:
+            raise RuntimeError("bind() comes before run()")
         with runtime_errors("run the engine"):
             self._follow_weights()
             tensors = self._no_control | {name: self._usable(name, x) for name, x in inputs.items()}
@@ -133,7 +134,7 @@ class OrtRunner:
             self._weight_addresses = list(map(torch.Tensor.data_ptr, self._weight_inputs.values()))
 
     def _usable(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The very same object where it needs no conversion, so that we never pin memory that a host frees."""
+        """The very same object where it needs no conversion, so as never to pin memory that a host frees."""
         if self._is_usable(name, tensor):
             return tensor
         return tensor.detach().to(self._device, self._dtypes[name]).contiguous()

@@ -11,10 +11,10 @@ from ._bench.measure import run_bench
 from ._bench.report import bench_json, bench_rows
 from ._binding import Binding
 from ._errors import EngineError
-from ._export import CUSTOM, Request, export
+from ._export import Request, export
 from ._listing import COLUMNS, to_json, to_row, verdict
 from ._machine import default_device, with_index
-from ._presets import Preset
+from ._presets import CUSTOM, Preset
 from ._profiles import Profile
 from ._progress import Progress
 from ._store import Store

@@ -1,7 +1,9 @@
 """Runs each call on the engine that the router picks, adapting the call to fit."""
 
 import contextlib
+import math
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -71,26 +73,14 @@ class Dispatcher:
         call = call.with_context_repeated(picked.context_repeats)
         while True:
             try:
-                noise = _run_in_pieces(runner, call, picked)
-                break
+                return Served(
+                    _finite(_run_in_pieces(runner, call, picked), call, picked.engine), picked.engine
+                )
             except OutOfMemory:
                 piece = picked.first_piece(call.shape).unet_batch
                 if piece <= picked.min_batch:
                     raise
-                smaller = max(picked.min_batch, piece // 2)
-                picked = self._routes[key] = Route(
-                    picked.engine, picked.min_batch, smaller, picked.context_repeats
-                )
-
-        noise = noise.to(call.latent.device, call.latent.dtype)
-        if not noise.isfinite().all():
-            cause = (
-                "overflowed fp16, or was given NaN"
-                if picked.engine.recipe.precision is Precision.FP16
-                else "gave NaN"
-            )
-            raise NotFinite(f"Engine {picked.engine.id} {cause}. Check the inputs and weights, or use fp32.")
-        return Served(noise, picked.engine)
+                picked = self._routes[key] = replace(picked, max_batch=max(picked.min_batch, piece // 2))
 
     def _pick(self, choice: Choice, shape: CallShape) -> Route | Refusal:
         """Routes again after each engine that turns out damaged or gets its first check."""
@@ -149,3 +139,13 @@ def _run_in_pieces(runner: Runner, call: Call, route: Route) -> torch.Tensor:
         return runner.run(call.inputs())
     pieces = (call.rows(start, start + route.max_batch) for start in range(0, batch, route.max_batch))
     return torch.cat([runner.run(piece.padded(route.min_batch).inputs()) for piece in pieces])[:batch]
+
+
+def _finite(noise: torch.Tensor, call: Call, engine: Engine) -> torch.Tensor:
+    """The result in the caller's own type and device, unless it would make a black picture."""
+    noise = noise.to(call.latent.device, call.latent.dtype)
+    if math.isfinite(noise.sum(dtype=torch.float32)):
+        return noise
+    if engine.recipe.precision is Precision.FP16:
+        raise NotFinite(f"Engine {engine.id} gave NaN, as when fp16 overflows. Use fp32 for this model.")
+    raise NotFinite(f"Engine {engine.id} gave NaN. Look for NaN in the inputs and in the checkpoint.")

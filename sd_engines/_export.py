@@ -8,14 +8,12 @@ from ._binding import Binding
 from ._engine import Engine, File, Recipe, Unreadable
 from ._errors import EngineError
 from ._precision import Precision
-from ._presets import DEFAULT, Preset, find_preset
+from ._presets import CUSTOM, DEFAULT, Preset, find_preset
 from ._profiles import PIXELS_PER_LATENT, CallShape, Profile
 from ._progress import Progress
 from ._router import MAX_ELEMENTS, batch_limit
 from ._store import Store, is_intact
 from ._unet.architecture import Architecture
-
-CUSTOM = "Custom"
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,17 @@ from ._backends import backend_names
 from ._binding import Binding
 from ._dispatch import Choice, Dispatcher, Served
 from ._errors import EngineError, NotFinite
-from ._export import CUSTOM, Request, export
+from ._export import Request, export
 from ._precision import Precision
-from ._presets import DEFAULT, Preset
+from ._presets import CUSTOM, DEFAULT, Preset
+from ._profiles import CallShape
 from ._progress import Progress
 from ._router import Refusal
 from ._store import Store
 from ._unet.call import Call
 from ._unet.model import Model, Source, read_model
+
+_SMALLEST = CallShape(1, 1, 1, 1)
 
 
 def load_unet(
@@ -124,10 +127,10 @@ class UNet:
         return outcome if isinstance(outcome, Served) else dispatcher.run(call, Choice(precision))
 
     def _export_for(self, binding: Binding, call: Call, precision: Precision) -> None:
-        default = DEFAULT.profile_for(self._model.architecture.is_xl)
-        profile = default.widened(call.shape)
-        preset = DEFAULT if profile == default else Preset(CUSTOM, profile)
-        shape = call.shape._replace(
-            context_length=max(call.shape.context_length, profile.bounds.context_length.min)
-        )
+        """Default where it fits. Otherwise Default down to the smallest size, and up to this call."""
+        preset, shape = DEFAULT, call.shape
+        profile = DEFAULT.profile_for(self._model.architecture.is_xl)
+        if profile.widened(shape) != profile:
+            preset = Preset(CUSTOM, profile.widened(_SMALLEST).widened(shape))
+        shape = shape._replace(context_length=max(shape.context_length, profile.bounds.context_length.min))
         export(binding, self._store, Request(preset, self._backend, precision), Progress(), check_at=shape)

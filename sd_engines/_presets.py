@@ -12,6 +12,9 @@ from ._errors import EngineError, one_line
 from ._profiles import Profile, Range
 from ._store import Store, write_json
 
+CUSTOM = "Custom"
+"""Stands for ranges that have no name."""
+
 _FORMAT = 1
 _LONGEST_NAME = 60
 
@@ -87,7 +90,7 @@ def save_preset(store: Store, name: str, profile: Profile) -> Preset:
     preset = Preset(" ".join(name.split()), profile)
     if not _key(preset.name) or len(preset.name) > _LONGEST_NAME or not preset.name.isprintable():
         raise EngineError(f"{name!r} cannot name a preset. Type 1 to {_LONGEST_NAME} printable characters.")
-    if _named(preset.name, BUILT_IN):
+    if _named(preset.name, BUILT_IN) or _key(preset.name) == _key(CUSTOM):
         raise EngineError(f"{preset.name!r} is a built-in preset. Choose another name.")
     file = _file(store)
     with store.writing(), FileLock(store.root / ".presets.lock"):

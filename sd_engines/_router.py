@@ -110,7 +110,7 @@ def _fit(engine: Engine, demand: Demand, shape: CallShape) -> Route | str:
     step = 2 ** (architecture.levels - 1)
     is_even = shape.latent_height % step == shape.latent_width % step == 0
     if engine.recipe.upsampling is not demand.upsampling and not is_even:
-        return f"{shape.size} (one exported by another program serves only multiples of {step * PIXELS_PER_LATENT})"
+        return f"{shape.size} (one from another program serves only multiples of {step * PIXELS_PER_LATENT})"
     batch = profile.bounds.unet_batch
     max_batch = min(batch.max, batch_limit(architecture, shape))
     return Route(engine, batch.min, max_batch, _context_repeats(profile, shape))

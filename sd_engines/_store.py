@@ -34,7 +34,7 @@ class Store:
             return []
         except OSError as error:
             raise EngineError(
-                f"Cannot read the engine store {self.root}: {error.strerror}. Choose a folder that you can read."
+                f"Cannot read the engine store {self.root}: {error.strerror}. Choose a readable folder."
             ) from error
         return [_read(folder) for folder in folders if folder.is_dir()]
 

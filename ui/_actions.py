@@ -8,9 +8,9 @@ import gradio as gr
 
 from .._engine import Engine
 from .._errors import Cancelled, EngineError
-from .._export import CUSTOM, Request
+from .._export import Request
 from .._listing import verdict
-from .._presets import BUILT_IN, all_presets, find_preset, save_preset
+from .._presets import BUILT_IN, CUSTOM, all_presets, find_preset, save_preset
 from .._profiles import Profile
 from .._service import ExportJob, Service
 from . import _html

@@ -5,8 +5,7 @@ from typing import Any
 import gradio as gr
 
 from .._backends import BACKENDS
-from .._export import CUSTOM
-from .._presets import DEFAULT
+from .._presets import CUSTOM, DEFAULT
 from .._service import Service
 from . import _html
 from ._actions import AXES, Actions

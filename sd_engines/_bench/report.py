@@ -26,6 +26,7 @@ def bench_json(subject: str, result: Result) -> dict[str, Any]:
         "export_in_eager_steps": result.export_seconds / eager,
         "store_bytes": result.store_bytes,
         "routing_seconds": median(result.routing_seconds),
+        "watching_seconds": median(result.watching_seconds),
         "weight_bytes": result.weight_bytes,
         "memory_in_weights": 1 + result.loaded_bytes / result.weight_bytes,
         "memory_in_weights_after_unload": 1 + result.unloaded_bytes / result.weight_bytes,
@@ -43,11 +44,12 @@ def bench_rows(subject: str, result: Result) -> list[tuple[str, str]]:
         ("Speed-up", f"{engine['speedup']:.2f}x"),
         ("Error", f"{data['error']:.1e} of the largest value"),
         (
-            "Export",
-            f"{data['export_seconds']:.1f} s with its self-check: {data['export_in_eager_steps']:.1f} eager steps",
+            "Export and check",
+            f"{data['export_seconds']:.1f} s, or {data['export_in_eager_steps']:.1f} eager steps",
         ),
         ("Stored", size_text(data["store_bytes"])),
         ("Routing", f"{data['routing_seconds'] * 1000:.2f} ms a call"),
+        ("Watch for patches", f"{data['watching_seconds'] * 1000:.2f} ms a call, in a WebUI only"),
         (
             "Memory",
             f"{data['memory_in_weights']:.2f}x the weights' {size_text(data['weight_bytes'])}; "

@@ -4,8 +4,10 @@ A host and its extensions change weights and layers whenever they like, and tell
 run inside the interpreter's own `map` and `==`, since a UNet has a thousand layers.
 """
 
+import collections
 import operator
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
@@ -19,15 +21,7 @@ class LayerWatch:
     def __init__(self, root: torch.nn.Module, also: Iterable[Mapping[str, object]] = ()) -> None:
         self._layers = list(root.modules())
         self._classes = list(map(type, self._layers))
-        tables: list[Mapping[object, object]] = [*also]  # type: ignore[list-item]
-        for layer in self._layers:
-            tables += (
-                vars(layer),
-                layer._modules,
-                layer._parameters,
-                layer._forward_hooks,
-                layer._forward_pre_hooks,
-            )  # type: ignore[arg-type]
+        tables = [*also, *(table for layer in self._layers for table in _tables_of(layer))]
         self._empty = [table for table in tables if not table]
         self._filled = [table for table in tables if table]
         self._copies = list(map(dict, self._filled))
@@ -48,6 +42,7 @@ class WeightWatch:
         self._tensors = list(tensors)
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._marks = self._read_marks()
+        self._sampling = [_sampling(tensor.numel()) for tensor in self._tensors]
         self._samples = self._read_samples()
 
     def covers(self, tensors: Iterable[torch.Tensor]) -> bool:
@@ -65,10 +60,23 @@ class WeightWatch:
 
     @torch.no_grad()
     def _read_samples(self) -> torch.Tensor:
-        by_device: dict[torch.device, list[torch.Tensor]] = {}
-        for tensor in self._tensors:
-            count = min(_SAMPLES_PER_TENSOR, tensor.numel())
-            # One short of an even stride, so that the samples fall in different columns.
-            stride = max(1, tensor.numel() // count - 1)
-            by_device.setdefault(tensor.device, []).append(tensor.as_strided([count], [stride]).float())
-        return torch.cat([torch.cat(samples).cpu() for samples in by_device.values()]).view(torch.int32)
+        alike = collections.defaultdict(list)
+        for tensor, (count, stride) in zip(self._tensors, self._sampling, strict=True):
+            alike[tensor.device, tensor.dtype].append(tensor.as_strided(count, stride))
+        return torch.cat([_bytes_of(samples) for samples in alike.values()])
+
+
+def _tables_of(layer: torch.nn.Module) -> tuple[Mapping[Any, Any], ...]:
+    return vars(layer), layer._modules, layer._parameters, layer._forward_hooks, layer._forward_pre_hooks
+
+
+def _sampling(size: int) -> tuple[list[int], list[int]]:
+    """One short of an even stride, so that the samples fall in different columns."""
+    count = min(_SAMPLES_PER_TENSOR, size)
+    return [count], [max(1, size // count - 1)]
+
+
+def _bytes_of(samples: list[torch.Tensor]) -> torch.Tensor:
+    if samples[0].element_size() == 1:  # torch cannot join fp8 tensors
+        samples = [sample.view(torch.uint8) for sample in samples]
+    return torch.cat(samples).view(torch.uint8).cpu()

@@ -196,7 +196,7 @@ def _loaded_unet() -> torch.nn.Module | None:
 
 
 def _selected_unet_at_rest() -> torch.nn.Module:
-    """Takes back what the last job left behind: its refiner, extra networks and tiling. Each job sets them."""
+    """Takes back what the last job left: its refiner, extra networks and tiling. Each job sets its own."""
     try:
         sd_models.model_data.get_sd_model()
         sd_models.reload_model_weights()

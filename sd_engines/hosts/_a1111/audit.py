@@ -132,7 +132,7 @@ def _odd_setting(layer: torch.nn.Module) -> str | None:
         expected["scale"] = attributes["scale"] if math.isclose(attributes["scale"], usual) else usual
     for name, value in expected.items():
         if attributes.get(name, value) != value:
-            return f"a {type(layer).__name__} layer has {name} {attributes[name]}, which engines do not reproduce"
+            return f"a {type(layer).__name__} has {name} {attributes[name]}, which engines do not reproduce"
     return None
 
 
