@@ -33,15 +33,25 @@ def shared_webui(installation, tmp_path_factory):
 
 @pytest.fixture
 def webui(shared_webui):
-    """The WebUI that most tests share, with no engines. A failed test shows what it logged meanwhile."""
+    """The WebUI that most tests share. It deletes a test's engines, and shows its log if the test fails."""
+    ids_before = shared_webui.stored_folders()
     logged_before = len(shared_webui.server.log)
     yield shared_webui
     print(shared_webui.server.log[logged_before:])
     for engine in shared_webui.engines():
-        shared_webui.delete(engine)
+        if engine["id"] not in ids_before:
+            shared_webui.delete(engine)
 
 
 @pytest.fixture
 def engine(webui):
     """An engine for the SD 1.x checkpoints."""
     return webui.export(SD1)
+
+
+@pytest.fixture(scope="module")
+def module_engine(shared_webui):
+    """The same, exported once for a module whose tests leave the store alone."""
+    engine = shared_webui.export(SD1)
+    yield engine
+    shared_webui.delete(engine)

@@ -32,6 +32,11 @@ JOBS = {
 }
 
 
+@pytest.fixture
+def engine(module_engine):
+    return module_engine
+
+
 @pytest.mark.parametrize("name", JOBS)
 def test_job_runs_on_the_engine(webui, engine, name):
     (result,) = generate_and_compare(webui, JOBS[name])

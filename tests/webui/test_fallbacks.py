@@ -10,6 +10,11 @@ pytestmark = pytest.mark.webui
 SIZE = {"width": 256, "height": 256}  # Hypertile leaves smaller pictures in one piece.
 
 
+@pytest.fixture
+def engine(module_engine):
+    return module_engine
+
+
 def with_lora(strength):
     return f"{PROMPT} <lora:{LORA}:{strength}>"
 
@@ -60,11 +65,3 @@ def test_lora_in_the_hires_pass_only(webui, engine):
     assert mixed.engines == {engine["id"]}
     assert "LoRA" in mixed.fallback
     assert_ran_on(plain, engine)
-
-
-def test_export_while_a_lora_is_still_merged(webui):
-    webui.reference(job())
-    webui.generate(job(prompt=with_lora(1)), unet="None")
-    engine = webui.export()
-    (result,) = generate_and_compare(webui, job())
-    assert_ran_on(result, engine)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.webui.checks import assert_ran_on, generate_and_compare
 from tests.webui.client import ENGINES, EXPORT
-from tests.webui.jobs import SD1, SD1_IN_SUBFOLDER, SMALL_PROFILE, job
+from tests.webui.jobs import LORA, SD1, SD1_IN_SUBFOLDER, SMALL_PROFILE, job
 
 pytestmark = pytest.mark.webui
 
@@ -26,6 +26,14 @@ def test_export_is_checked_listed_and_stored(webui, engine):
     assert webui.stored_folders() == {engine["id"]}
     assert json.loads((webui.store / engine["id"] / "manifest.json").read_text())
     assert 0 < (webui.store / engine["id"] / "model.onnx").stat().st_size <= engine["size_bytes"]
+
+
+def test_export_while_a_lora_is_still_merged(webui):
+    webui.reference(job())
+    webui.generate(job(prompt=f"<lora:{LORA}:1>"), unet="None")
+    engine = webui.export()
+    (result,) = generate_and_compare(webui, job())
+    assert_ran_on(result, engine)
 
 
 def test_checkpoints_of_one_architecture_share_an_engine(webui, engine):
