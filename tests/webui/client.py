@@ -75,6 +75,16 @@ class WebUI:
         """Gradio's description of the page."""
         return self.call("GET", "/config")
 
+    def html_on_load(self):
+        """What the page's HTML components are filled with when a browser opens it."""
+        page = self.page()
+        html = {component["id"] for component in page["components"] if component["type"] == "html"}
+        return "".join(
+            str(self.call("POST", "/run/predict", {"fn_index": index, "data": []})["data"])
+            for index, handler in enumerate(page["dependencies"])
+            if handler["trigger"] == "load" and not handler["inputs"] and html & set(handler["outputs"])
+        )
+
     def reload_ui(self):
         """Press "Reload UI" on the Settings tab."""
         page = self.page()

@@ -1,6 +1,5 @@
 """Launch flags, restarts and a broken runtime. Each test here starts a WebUI, so some check several flags."""
 
-import json
 import shutil
 
 import pytest
@@ -72,7 +71,7 @@ def test_runtime_that_cannot_be_imported(installation, data_dir, webui, engine):
         assert_same(result, webui.reference(job()))
         assert_fell_back(result, cause)
 
-        assert cause in json.dumps(broken.page())
+        assert cause in broken.html_on_load()
         refusal = broken.request("POST", EXPORT, {})
         assert refusal.status_code == 400
         assert cause in refusal.json()["detail"]

@@ -15,7 +15,7 @@ def test_empty_request_exports_the_default(webui):
     webui.load(SD1)
     engine = webui.call("POST", EXPORT, {})
     assert engine["preset"] == "Default"
-    (result,) = generate_and_compare(webui, job())
+    (result,) = generate_and_compare(webui, job(width=256, height=256))
     assert_ran_on(result, engine)
 
 
