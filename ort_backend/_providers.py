@@ -82,8 +82,8 @@ def open_provider(device: torch.device) -> Provider:
         )
     if _NAMES["cuda"] not in listed:
         raise EngineError(
-            f"The model is on {device}, and the installed ONNX Runtime has no CUDA provider. Restart the WebUI "
-            "so that its installer runs; elsewhere, replace the package onnxruntime with onnxruntime-gpu."
+            f"The model is on {device}, and the installed ONNX Runtime has no CUDA provider. Restart the "
+            "WebUI so that its installer runs; elsewhere, replace onnxruntime with onnxruntime-gpu."
         )
     preload_cuda_libraries()
     return _proven(Provider("cuda", device))

@@ -17,7 +17,10 @@ from .._machine import free_bytes, out_of_memory, return_freed_memory
 from .._weights.lazy import Weights
 from ._providers import Provider, runtime_errors
 
-_DTYPES = {onnx.TensorProto.FLOAT: torch.float32, onnx.TensorProto.FLOAT16: torch.float16}
+_DTYPES: dict[int, torch.dtype] = {
+    onnx.TensorProto.FLOAT: torch.float32,
+    onnx.TensorProto.FLOAT16: torch.float16,
+}
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16}
 _ROOM_TO_PACK = 2.2
 """Free memory that packing needs at its peak, in multiples of the weights' size."""
@@ -148,7 +151,7 @@ class OrtRunner:
     def _copy_bytes(self, tensors: Mapping[str, torch.Tensor]) -> int:
         return self._size_bytes({name: x for name, x in tensors.items() if not self._is_usable(name, x)})
 
-    def _place(self, tensor: torch.Tensor) -> tuple[str, int, type[np.generic], tuple[int, ...], int]:
+    def _place(self, tensor: torch.Tensor) -> tuple[str, int, type, tuple[int, ...], int]:
         device = self._device
         return (
             device.type,

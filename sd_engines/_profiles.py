@@ -5,10 +5,10 @@ This module is the one place that converts between the two.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ._errors import EngineError
 
@@ -138,7 +138,7 @@ class Profile:
 
 
 def _parse_range(name: str, value: object) -> Range:
-    values = list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value] * 3
+    values: list[Any] = list(value) if isinstance(value, list | tuple) else [value] * 3
     if len(values) != 3 or not all(type(item) in (int, float) and item % 1 == 0 for item in values):
         raise EngineError(
             f"The profile's {name.removesuffix('_px')} is {value!r}. "

@@ -19,7 +19,7 @@ AXES = {"width_px": "Width", "height_px": "Height", "batch": "Batch size", "toke
 """The profile's axes in the order of the form. Each has three boxes: minimum, optimum, maximum."""
 
 Update = Any
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.3
 
 
 class Actions:
@@ -74,25 +74,14 @@ class Actions:
         self, preset: str, backend: str, precision: str, static: bool, *boxes: float | None
     ) -> Iterator[tuple[str, Update, Update]]:
         """The message, and the Export and Cancel buttons. A second page joins the export under way."""
-        with self._starting:
-            if self._job is None or self._job.wait(0):
-                wanted = {"profile": _ranges(static, boxes)} if preset == CUSTOM else {"preset": str(preset)}
-                try:
-                    request = Request.parse(
-                        self._service.store, backend=backend, precision=precision, **wanted
-                    )  # type: ignore[arg-type]
-                except EngineError as error:
-                    self._job, message = None, _html.note(str(error), "bad")
-                else:
-                    self._job = ExportJob(self._service, request)
-            job = self._job
-        if job is not None:
-            while True:
-                yield _html.progress(job), gr.update(interactive=False), gr.update(interactive=True)
-                if job.wait(_POLL_SECONDS):
-                    break
-            message = _ending(job)
-        yield message, gr.update(interactive=True), gr.update(interactive=False)
+        try:
+            job = self._start(preset, backend, precision, _ranges(static, boxes))
+        except EngineError as error:
+            yield _html.note(str(error), "bad"), *_buttons(busy=False)
+            return
+        while not job.wait(_POLL_SECONDS):
+            yield _html.progress(job), *_buttons(busy=True)
+        yield _ending(job), *_buttons(busy=False)
 
     def cancel(self) -> None:
         if self._job is not None:
@@ -107,6 +96,18 @@ class Actions:
         except EngineError as error:
             return _html.note(str(error), "bad")
         return _html.note(f"Deleted engine {engine_id}.", "good")
+
+    def _start(self, preset: str, backend: str, precision: str, ranges: object) -> ExportJob:
+        with self._starting:
+            if self._job is None or self._job.wait(0):
+                name, profile = (None, ranges) if preset == CUSTOM else (str(preset), None)
+                request = Request.parse(self._service.store, name, profile, backend, precision)
+                self._job = ExportJob(self._service, request)
+            return self._job
+
+
+def _buttons(busy: bool) -> tuple[Update, Update]:
+    return gr.update(interactive=not busy), gr.update(interactive=busy)
 
 
 def _ranges(static: bool, boxes: tuple[float | None, ...]) -> dict[str, object]:

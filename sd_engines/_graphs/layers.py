@@ -7,6 +7,8 @@ a linear layer is a `Gemm` on the weight as PyTorch stores it, with no transpose
 import math
 from collections.abc import Mapping
 
+import torch
+
 from .._precision import Precision
 from .._weights.lazy import Shape
 from .builder import ELEMENT_TYPES, GraphBuilder, Value
@@ -72,8 +74,9 @@ class Layers:
         """Embeds fp32 `positions`. The angles stay in fp32: near 1000, fp16 moves in steps of 0.5."""
         graph = self.graph
         half = width // 2
-        frequencies = graph.floats([math.exp(-math.log(10_000) * index / half) for index in range(half)])
-        angles = graph.op("Mul", self.reshape(positions, -1, 1), frequencies)
+        # Rounded step by step as the models do it: a position of 1000 magnifies the last bit to 1e-4.
+        frequencies = torch.exp(-math.log(10_000) * torch.arange(half, dtype=torch.float32) / half)
+        angles = graph.op("Mul", self.reshape(positions, -1, 1), graph.floats(frequencies.tolist()))
         return self.narrow(graph.op("Concat", graph.op("Cos", angles), graph.op("Sin", angles), axis=1))
 
     def double(self, image: Value) -> Value:

@@ -155,9 +155,10 @@ def _global_hooks() -> tuple[Mapping[Any, Any], ...]:
 
 @functools.cache
 def _is_safe(file: str) -> bool:
-    packages = (sys.modules[name].__path__ for name in (*_PACKAGES_OF_LAYERS, "modules"))
-    folders = [*(folder for path in packages for folder in path), Path(paths.extensions_builtin_dir, "Lora")]
-    return any(Path(file).is_relative_to(folder) for folder in (*folders, Path(__file__).parent))
+    folders = [Path(__file__).parent, Path(paths.extensions_builtin_dir, "Lora")]
+    for package in (*_PACKAGES_OF_LAYERS, "modules"):
+        folders += map(Path, sys.modules[package].__path__)
+    return any(map(Path(file).is_relative_to, folders))
 
 
 def _owner(file: str) -> str:

@@ -19,7 +19,7 @@ class Picture:
         self._write()  # scripts reuse a job, or copy it with the fields of its last picture
 
     def continues_in(self, job: Any) -> bool:
-        return self._job() is job and job.iteration == self._iteration and getattr(job, "is_hr_pass", False)
+        return job.iteration == self._iteration and getattr(job, "is_hr_pass", False) and self._job() is job
 
     def ran_on(self, engine: Engine) -> None:
         if engine.id not in self.report.engines:

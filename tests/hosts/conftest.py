@@ -1,0 +1,31 @@
+import sys
+
+import pytest
+
+from tests import models
+from tests.hosts.standin import Host
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """A stand-in WebUI with the extension loaded."""
+    yield Host(tmp_path, monkeypatch)
+    for name in [name for name in sys.modules if name.startswith("sd_engines.hosts._a1111")]:
+        del sys.modules[name]  # they hold this test's stand-in
+
+
+@pytest.fixture
+def adapter(host):
+    from sd_engines.hosts._a1111.hooks import _patched_in_adapter
+
+    return _patched_in_adapter()
+
+
+@pytest.fixture
+def reference():
+    return models.build()
+
+
+@pytest.fixture
+def unet(host, reference):
+    return host.load(reference)

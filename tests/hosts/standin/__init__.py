@@ -1,0 +1,166 @@
+"""The least of AUTOMATIC1111's WebUI that the adapter touches. `tests/webui` runs the real one."""
+
+import contextlib
+import sys
+import threading
+from collections import defaultdict
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import torch
+
+from sd_engines._unet.diffusers_format import checkpoint_names
+
+
+class Job:
+    def __init__(self):
+        self.extra_generation_params, self.comments = {}, {}
+        self.iteration, self.is_hr_pass = 0, False
+
+    def comment(self, text):
+        self.comments[text] = 1
+
+
+class Callbacks:
+    def __init__(self):
+        self.registered = defaultdict(list)
+
+    def __getattr__(self, name):
+        return self.registered[name].append
+
+    def fire(self, name, *arguments):
+        return [callback(*arguments) for callback in self.registered[name]]
+
+
+class Options(SimpleNamespace):
+    def set(self, name, value):
+        setattr(self, name, value)
+
+    def save(self, _file):
+        self.saved = True
+
+
+class Host:
+    def __init__(self, folder, monkeypatch):
+        self.callbacks = Callbacks()
+        self.opts = Options(sd_unet="Engines (always)")
+        self.cmd_opts = SimpleNamespace(api=True, nowebui=False, freeze_settings=False)
+        self.model_data = SimpleNamespace(sd_model=None, get_sd_model=lambda: None)
+        self.queue_lock = threading.Lock()
+        self.loras, self.hypernetworks, self.options = [], [], []
+        self.pytorch_calls = 0
+        self.extensions_dir = folder / "extensions"
+        self._monkeypatch = monkeypatch
+
+        self.unet_class = self._unet_module("ldm").UNetModel
+        self._unet_module("sgm")
+        self._module("networks", loaded_networks=self.loras, network_apply_weights=_restore_layer)
+        self.modules = self._module("modules", **self._webui_modules(folder))
+        self.reload_ui()
+
+    def reload_ui(self):
+        from sd_engines.hosts._a1111.hooks import register
+
+        self.callbacks.fire("on_script_unloaded")
+        self.callbacks.registered.clear()
+        register()
+        self._list_unets()
+
+    def load(self, reference):
+        """Mounts the layers of a diffusers UNet under their names in a checkpoint."""
+        self.modules.sd_models.send_model_to_trash(self.model_data.sd_model)
+        unet = self.unet_class()
+        for name, theirs in checkpoint_names(reference.state_dict()).items():
+            *parents, leaf, _ = name.split(".")
+            node = unet
+            for parent in parents:
+                if not hasattr(node, parent):
+                    node.add_module(parent, torch.nn.Module())
+                node = getattr(node, parent)
+            node.add_module(leaf, reference.get_submodule(theirs.rpartition(".")[0]))
+            if leaf == "to_q":
+                node.heads = reference.config.attention_head_dim
+        unet.run = lambda *arguments: reference(*arguments).sample
+        self.model_data.sd_model = SimpleNamespace(model=SimpleNamespace(diffusion_model=unet))
+        self.callbacks.fire("on_model_loaded", self.model_data.sd_model)
+        return unet
+
+    @torch.no_grad()
+    def sample(self, steps, job=None):
+        """One pass of a sampler, with one UNet call for each step."""
+        job, results = job or Job(), []
+        for index, (latent, timesteps, context, _) in enumerate(steps):
+            self.callbacks.fire(
+                "on_cfg_denoiser", SimpleNamespace(denoiser=SimpleNamespace(p=job, step=index))
+            )
+            results.append(self.model_data.sd_model.model.diffusion_model(latent, timesteps, context=context))
+            self.callbacks.fire("on_cfg_denoised", None)
+        return job, results
+
+    def _list_unets(self):
+        self.options.clear()
+        self.callbacks.fire("on_list_unets", self.options)
+
+    def _unet_module(self, package):
+        def forward(unet, x, timesteps=None, context=None, y=None):
+            self.pytorch_calls += 1
+            return unet.run(x, timesteps, context)
+
+        name = f"{package}.modules.diffusionmodules.openaimodel"
+        unet_class = type("UNetModel", (torch.nn.Module,), {"forward": forward, "__module__": name})
+        module = self._module(name, UNetModel=unet_class)
+        self._module(name.rpartition(".")[0], openaimodel=module)
+        self._module(package)
+        return module
+
+    def _webui_modules(self, folder):
+        space = SimpleNamespace
+        return {
+            "call_queue": space(queue_lock=self.queue_lock),
+            "devices": space(
+                device=torch.device("cpu"),
+                dtype_unet=torch.float32,
+                unet_needs_upcast=False,
+                autocast=contextlib.nullcontext,
+            ),
+            "extra_networks": space(activate=lambda *_: (self.loras.clear(), self.hypernetworks.clear())),
+            "patches": space(patch=lambda _key, owner, name, new: setattr(owner, name, new)),
+            "paths": space(
+                models_path=folder / "models",
+                extensions_dir=self.extensions_dir,
+                extensions_builtin_dir=folder / "extensions-builtin",
+            ),
+            "processing": space(StableDiffusionProcessingTxt2Img=Job),
+            "script_callbacks": self.callbacks,
+            "sd_hijack": space(model_hijack=space(apply_circular=lambda _on: None)),
+            "sd_hijack_utils": space(CondFunc=type("CondFunc", (), {})),
+            "sd_models": space(
+                model_data=self.model_data,
+                reload_model_weights=lambda: None,
+                send_model_to_cpu=lambda _model: None,
+                send_model_to_trash=lambda _model: None,
+            ),
+            "sd_unet": space(
+                SdUnetOption=object,
+                current_unet=None,
+                list_unets=self._list_unets,
+                get_unet_option=lambda label: next(each for each in self.options if each.label == label),
+            ),
+            "shared": space(
+                opts=self.opts,
+                cmd_opts=self.cmd_opts,
+                config_filename="",
+                loaded_hypernetworks=self.hypernetworks,
+            ),
+        }
+
+    def _module(self, name, **members):
+        module = ModuleType(name)
+        vars(module).update(members, __path__=[str(Path(__file__).parent)])
+        self._monkeypatch.setitem(sys.modules, name, module)
+        return module
+
+
+def _restore_layer(layer):
+    layer.weight.copy_(layer.network_weights_backup)
+    layer.network_current_names = ()

@@ -1,0 +1,66 @@
+from concurrent.futures import ThreadPoolExecutor, TimeoutError
+
+import pytest
+from fastapi import Depends, FastAPI, Header, HTTPException
+from fastapi.testclient import TestClient
+
+from tests.engines import SMALL
+
+ENGINES, EXPORT = "/sd-engines/v1/engines", "/sd-engines/v1/export"
+
+
+def serve(host):
+    def guard(password: str = Header("")):
+        if password != "open":
+            raise HTTPException(401)
+
+    app = FastAPI()
+    app.add_api_route("/sdapi/v1/txt2img", lambda: None, methods=["POST"], dependencies=[Depends(guard)])
+    host.callbacks.fire("on_app_started", None, app)
+    return TestClient(app, headers={"password": "open"})
+
+
+def test_export_list_delete(host, unet):
+    client = serve(host)
+    engine = client.post(EXPORT, json={"profile": SMALL}).json()
+    assert (engine["profile"], engine["check"]["passed"]) == (SMALL, True)
+    assert client.get(ENGINES).json() == [engine]
+    assert [client.delete(f"{ENGINES}/{engine['id']}").status_code for _ in range(2)] == [200, 404]
+    assert client.get(ENGINES).json() == []
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"preset": "huge"}, "Choose one of"),
+        ({"preset": 5}, "as a string"),
+        ({"preset": "Default", "profile": SMALL}, "one of them"),
+        ({"profile": SMALL | {"width_px": 7}}, "between 8"),
+        ({"model": "model.safetensors"}, "no field 'model'"),
+        ([], "JSON object"),
+        ({}, "No checkpoint is loaded"),
+    ],
+)
+def test_a_bad_request_is_a_400_and_leaves_nothing(body, message, host, adapter):
+    response = serve(host).post(EXPORT, json=body)
+    assert response.status_code == 400
+    assert message in response.json()["detail"]
+    assert not adapter.store.root.exists()
+
+
+def test_the_routes_have_the_hosts_guard_and_need_its_api(host):
+    client = serve(host)
+    for method, path in (("GET", ENGINES), ("POST", EXPORT), ("DELETE", f"{ENGINES}/x")):
+        assert client.request(method, path, headers={"password": "wrong"}).status_code == 401
+    host.cmd_opts.api = False
+    assert serve(host).get(ENGINES).status_code == 404
+
+
+def test_an_export_waits_for_the_hosts_job(host, unet, adapter):
+    with ThreadPoolExecutor() as pool:
+        with host.queue_lock:
+            export = pool.submit(serve(host).post, EXPORT, json={"profile": SMALL})
+            with pytest.raises(TimeoutError):
+                export.result(timeout=2)
+            assert not adapter.store.root.exists()
+        assert export.result().status_code == 200

@@ -1,0 +1,62 @@
+"""The tab in a browser, on whichever Gradio is installed, around the stand-in WebUI."""
+
+import pytest
+
+from tests import models
+from tests.browser import Tab, open_page
+
+gr = pytest.importorskip("gradio")
+
+
+@pytest.fixture
+def tab(host, unet):
+    [[(blocks, title, _)]] = host.callbacks.fire("on_ui_tabs")
+    with gr.Blocks(analytics_enabled=False) as demo, gr.Tabs():
+        with gr.Tab("txt2img"):
+            gr.Textbox()
+        with gr.Tab(title):
+            blocks.render()
+    _, url, _ = demo.queue().launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True)
+    with open_page(url.rstrip("/")) as page:
+        yield Tab(page)
+    demo.close()
+
+
+def test_a_user_saves_a_preset_cancels_exports_generates_and_deletes(tab, host, adapter, reference):
+    tab.open()
+    tab.wait_for("table", "No engines yet")
+    tab.choose("preset", "Portrait 832x1216")
+    tab.wait_for("serves", "832 x 1216 px")
+
+    tab.set_static_ranges(60)
+    tab.part("export").click()
+    tab.wait_for("message", "Use multiples of 8")
+
+    for axis in ("Width", "Height"):
+        tab.page.get_by_label(f"{axis}, optimum").fill("64")
+    tab.page.get_by_label("Name for these ranges").fill("<i>Mine</i>")
+    tab.part("save").click()
+    tab.wait_for("serves", "64 x 64 px, batch 1,")
+
+    with host.queue_lock:
+        tab.part("export").click()
+        tab.wait_for("message", "Waiting for the WebUI")
+        tab.part("cancel").click()
+        tab.wait_for("message", "Cancelling")
+    tab.wait_for("message", "was cancelled")
+    assert adapter.store.entries() == []
+
+    tab.part("export").click()
+    tab.wait_for("table", "<i>Mine</i>")
+    (engine,) = adapter.store.engines()
+    tab.wait_for("table", f"{engine.check.speedup:.2f}x")
+
+    tab.page.locator(".tab-nav button", has_text="txt2img").click()
+    host.sample([models.example(reference)[0]])
+    tab.open()
+    tab.wait_for("status", f"The last picture ran on engine {engine.id}")
+
+    tab.choose("engine_to_delete", engine.id)
+    tab.part("delete").click()
+    tab.wait_for("table", "No engines yet")
+    assert adapter.store.entries() == []

@@ -1,0 +1,74 @@
+"""Sets up `.venv` in this checkout, then runs one task in it. Needs nothing but Python 3.10 or later.
+
+python tools/dev.py demo          export an engine for a small built-in model, and race PyTorch
+python tools/dev.py test [ARGS]   run the tests; further arguments go to pytest
+python tools/dev.py lint          ruff on all code, mypy on the source
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+TORCH = "torch==2.13.0"  # development uses one known release; the package accepts 2.1.2 and later
+
+
+def run(*arguments: str | Path, cwd: Path = ROOT) -> None:
+    if status := subprocess.run([PYTHON, "-m", *arguments], cwd=cwd, check=False).returncode:
+        sys.exit(status)
+
+
+def install(requirement: str) -> None:
+    """Does nothing when this was installed from the same `pyproject.toml` before."""
+    recipe = (ROOT / "pyproject.toml").read_bytes() + f"{requirement} {TORCH}".encode()
+    stamp = VENV / f"installed-{hashlib.sha256(recipe).hexdigest()[:12]}"
+    if stamp.exists():
+        return
+    print(f"Installing into {VENV}...", flush=True)
+    if not PYTHON.exists():
+        venv.create(VENV, with_pip=True)
+    run("pip", "install", "-qq", "--no-compile", TORCH, "--editable", requirement)
+    stamp.touch()
+
+
+def demo(*arguments: str) -> None:
+    install(".")
+    run("sd_engines", "bench", "--layout", "small", "--device", "cpu", *arguments)
+
+
+def test(*arguments: str) -> None:
+    install(".[dev]")
+    run("pytest", *arguments)
+
+
+def lint() -> None:
+    install(".[dev]")
+    run("ruff", "check")
+    run("ruff", "format", "--check")
+    with tempfile.TemporaryDirectory() as folder:
+        # mypy finds `ui` and the back ends inside the package only where a wheel would put them.
+        tree = Path(folder)
+        for part in ("sd_engines", "ui", *(path.name for path in ROOT.glob("*_backend"))):
+            shutil.copytree(ROOT / part, tree / "sd_engines" / part.removeprefix("sd_engines"))
+        scripts = [ROOT / "install.py", *ROOT.glob("scripts/*.py"), *ROOT.glob("tools/*.py")]
+        settings = ("--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache")
+        run("mypy", *settings, "sd_engines", *scripts, cwd=tree)
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["demo", *rest]:
+            demo(*rest)
+        case ["test", *rest]:
+            test(*rest)
+        case ["lint"]:
+            lint()
+        case _:
+            sys.exit(__doc__)
