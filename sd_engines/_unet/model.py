@@ -57,8 +57,8 @@ def read_module(unet: torch.nn.Module) -> Model:
         return int(getattr(unet.get_submodule(f"{transformer}.transformer_blocks.0.attn1"), "heads", 0))
 
     weights = _unet_of(Weights.of(dict(unet.named_parameters())))
-    norm = next((module for module in unet.modules() if isinstance(module, torch.nn.GroupNorm)), None)
-    hints = Hints(heads, norm.num_groups, norm.eps) if norm else Hints(heads)
+    norm = dict(unet.named_modules()).get("out.0")
+    hints = Hints(heads, norm.num_groups, norm.eps) if isinstance(norm, torch.nn.GroupNorm) else Hints(heads)
     return Model(detect(weights.shapes, hints), weights)
 
 
