@@ -22,8 +22,8 @@ _DTYPES: dict[int, torch.dtype] = {
     onnx.TensorProto.FLOAT16: torch.float16,
 }
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16}
-_ROOM_TO_PACK = 2.2
-"""Free memory that packing needs at its peak, in multiples of the weights' size."""
+_ROOM_TO_PACK = 1.05
+"""A margin over the memory that packing is reckoned to need."""
 
 
 class OrtRunner:
@@ -103,9 +103,10 @@ class OrtRunner:
     def _should_pack(self, sources: Mapping[str, torch.Tensor]) -> bool:
         if self._provider.kind != "cpu":
             return self._provider.kind == "directml"
-        return free_bytes(self._device) > _ROOM_TO_PACK * self._size_bytes(sources) + self._copy_bytes(
-            sources
-        )
+        # The session copies every weight, and holds the convolutions twice while it reorders them.
+        convolutions = {name: tensor for name, tensor in sources.items() if tensor.ndim == 4}
+        peak = self._size_bytes(sources) + self._size_bytes(convolutions) + self._copy_bytes(sources)
+        return free_bytes(self._device) > _ROOM_TO_PACK * peak
 
     def _require_room(self, sources: Mapping[str, torch.Tensor]) -> None:
         """Windows spills a full GPU into system memory, and Linux kills the process: neither raises."""

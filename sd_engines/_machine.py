@@ -65,6 +65,15 @@ def used_bytes(device: torch.device) -> int:
     return psutil.Process().memory_info().rss
 
 
+def peak_bytes() -> int:
+    """The most memory that this process has had resident."""
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def return_freed_memory(device: torch.device) -> None:
     """Allocators keep what we free, where neither the system nor another runtime can use it."""
     gc.collect()

@@ -41,7 +41,7 @@ class Range(NamedTuple):
         return Range(min(self.min, value), self.opt, max(self.max, value))
 
     def __str__(self) -> str:
-        return str(self.min) if self.min == self.max else f"{self.min}-{self.max}"
+        return str(self.min) if self.min == self.max else f"{self.min} to {self.max}"
 
 
 class CallShape(NamedTuple):
@@ -134,7 +134,14 @@ class Profile:
         return Profile(self.batch, height, width, self.tokens.widened(shape.tokens))
 
     def __str__(self) -> str:
-        return f"{self.width_px} x {self.height_px} px, batch {self.batch}, up to {self.tokens.max} tokens"
+        width, height = self.width_px, self.height_px
+        if width.min == width.max and height.min == height.max:
+            size = f"{width}x{height}"
+        elif str(width) == str(height):
+            size = f"{width} px a side"
+        else:
+            size = f"{width} px wide, {height} px high"
+        return f"{size}, batch {self.batch}, up to {self.tokens.max} tokens"
 
 
 def _parse_range(name: str, value: object) -> Range:

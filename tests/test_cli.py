@@ -43,7 +43,7 @@ def test_export_list_inspect_remove(run, checkpoint, store):
     assert engine["path"] == str(store.root / engine["id"])
 
     assert run("list", "--json") == [engine]
-    assert "32-128 x 64 px" in run("list")
+    assert "32 to 128 px wide, 64 px high" in run("list")
     facts = run("inspect", checkpoint, "--json")
     assert (facts["family"], facts["engines"]) == ("SD 1.x", [engine["id"]])
     assert facts["parameters"] == models.shared().num_parameters()

@@ -6,6 +6,7 @@ from typing import Any
 
 import gradio as gr
 
+from .._backends import BACKENDS
 from .._engine import Engine
 from .._errors import Cancelled, EngineError
 from .._export import Request
@@ -17,6 +18,8 @@ from . import _html
 
 AXES = {"width_px": "Width", "height_px": "Height", "batch": "Batch size", "tokens": "Prompt tokens"}
 """The profile's axes in the order of the form. Each has three boxes: minimum, optimum, maximum."""
+
+BACKEND_CHOICES = {"auto": "auto"} | {backend.title: name for name, backend in BACKENDS.items()}
 
 Update = Any
 _POLL_SECONDS = 0.3
@@ -45,7 +48,7 @@ class Actions:
         except EngineError as error:
             problems.append(str(error))
         status = "".join(_html.note(problem, "bad") for problem in problems if problem)
-        status += _html.note(service.last_picture() or "No picture has been generated since the start.")
+        status += _html.note(service.last_picture() or "No picture has been generated yet.")
         labels = [
             entry.label if isinstance(entry, Engine) else f"Unreadable [{entry.id}]" for entry in entries
         ]
@@ -75,7 +78,9 @@ class Actions:
     ) -> Iterator[tuple[str, Update, Update]]:
         """The message, and the Export and Cancel buttons. A second page joins the export under way."""
         try:
-            job = self._start(preset, backend, precision, _ranges(static, boxes))
+            job = self._start(
+                preset, BACKEND_CHOICES.get(backend, backend), precision, _ranges(static, boxes)
+            )
         except EngineError as error:
             yield _html.note(str(error), "bad"), *_buttons(busy=False)
             return

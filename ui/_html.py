@@ -17,11 +17,18 @@ STYLE = """<style>
 .sd-engines-note.good { border-left-color: #16a34a; }
 .sd-engines-note.bad { border-left-color: #dc2626; }
 .sd-engines-note progress { display: block; width: 100%; margin-top: .4em; }
+.sd-engines-note + .sd-engines-note { margin-top: .5em; }
+.sd-engines-legend { margin-top: .5em; font-size: .9em; opacity: .7; }
 .sd-engines-table { overflow-x: auto; }
 .sd-engines-table table { width: 100%; border-collapse: collapse; }
 .sd-engines-table th, .sd-engines-table td { padding: .4em .7em; text-align: left; }
 .sd-engines-table tr { border-bottom: 1px solid var(--border-color-primary); }
 </style>"""
+
+_LEGEND = (
+    '<p class="sd-engines-legend">Both figures compare one step with PyTorch on this machine. '
+    "The error is the largest difference, as a share of the largest value.</p>"
+)
 
 
 def note(text: str, tone: Tone = "plain") -> str:
@@ -30,8 +37,8 @@ def note(text: str, tone: Tone = "plain") -> str:
 
 
 def serves(profile: Profile) -> str:
-    best = "" if profile.is_static else f" It is checked at {profile.width_px.opt} x {profile.height_px.opt}."
-    return f"<p>Serves {escape(str(profile))}.{best}</p>"
+    optimum = f"{profile.width_px.opt}x{profile.height_px.opt}"
+    return f"<p>Serves {escape(str(profile))}. Its speed is measured at {optimum}.</p>"
 
 
 def progress(job: ExportJob) -> str:
@@ -46,7 +53,7 @@ def table(entries: Sequence[Engine | Unreadable]) -> str:
     rows = "".join(_row("td", to_row(entry)) for entry in entries)
     troubles = (entry for entry in entries if isinstance(entry, Unreadable) or entry.status != "ready")
     notes = "".join(f"<p><b>{escape(entry.id)}</b>: {escape(verdict(entry))}</p>" for entry in troubles)
-    return f'<div class="sd-engines-table"><table>{_row("th", COLUMNS)}{rows}</table></div>{notes}'
+    return f'<div class="sd-engines-table"><table>{_row("th", COLUMNS)}{rows}</table></div>{_LEGEND}{notes}'
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:

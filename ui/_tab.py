@@ -4,11 +4,10 @@ from typing import Any
 
 import gradio as gr
 
-from .._backends import BACKENDS
 from .._presets import CUSTOM, DEFAULT
 from .._service import Service
 from . import _html
-from ._actions import AXES, Actions
+from ._actions import AXES, BACKEND_CHOICES, Actions
 
 _INTRODUCTION = (
     'Pick a preset, click "Export Engine", then generate as always. One engine serves every checkpoint '
@@ -57,7 +56,7 @@ class _Tab:
     def _lay_out_export(self, preset_names: list[str]) -> None:
         with gr.Row():
             self.preset = _dropdown("Preset", preset_names, DEFAULT.name, scale=2)
-            self.backend = _dropdown("Back end", ["auto", *BACKENDS], "auto")
+            self.backend = _dropdown("Back end", list(BACKEND_CHOICES), "auto")
             self.precision = _dropdown("Precision", ["auto", "fp16", "fp32"], "auto")
         self.serves = gr.HTML(elem_id="sd_engines_serves")
         with gr.Row():

@@ -16,7 +16,7 @@ from .._engine import Engine
 from .._errors import EngineError
 from .._export import Request, export
 from .._listing import verdict
-from .._machine import return_freed_memory, timed, torch_memory_errors, used_bytes
+from .._machine import peak_bytes, return_freed_memory, timed, torch_memory_errors, used_bytes
 from .._profiles import CallShape
 from .._progress import Progress
 from .._store import Store
@@ -46,6 +46,8 @@ class Result:
     """What the engine adds to the weights, after its steps."""
     unloaded_bytes: int
     """What is left of that after unloading."""
+    peak_bytes: int | None
+    """The most that either side added at any moment. Only the CPU's is known."""
 
 
 @torch.no_grad()
@@ -106,6 +108,7 @@ def run_bench(
             store_bytes=sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()),
             weight_bytes=sum(tensor.nbytes for tensor in tensors.values()),
             loaded_bytes=loaded - before,
+            peak_bytes=peak_bytes() - before if device.type == "cpu" else None,
             unloaded_bytes=_settled_bytes(device) - before,
         )
 

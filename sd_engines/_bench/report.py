@@ -29,6 +29,7 @@ def bench_json(subject: str, result: Result) -> dict[str, Any]:
         "watching_seconds": median(result.watching_seconds),
         "weight_bytes": result.weight_bytes,
         "memory_in_weights": 1 + result.loaded_bytes / result.weight_bytes,
+        "memory_in_weights_at_peak": result.peak_bytes and 1 + result.peak_bytes / result.weight_bytes,
         "memory_in_weights_after_unload": 1 + result.unloaded_bytes / result.weight_bytes,
     }
 
@@ -50,12 +51,15 @@ def bench_rows(subject: str, result: Result) -> list[tuple[str, str]]:
         ("Stored", size_text(data["store_bytes"])),
         ("Routing", f"{data['routing_seconds'] * 1000:.2f} ms a call"),
         ("Watch for patches", f"{data['watching_seconds'] * 1000:.2f} ms a call, in a WebUI only"),
-        (
-            "Memory",
-            f"{data['memory_in_weights']:.2f}x the weights' {size_text(data['weight_bytes'])}; "
-            f"{data['memory_in_weights_after_unload']:.2f}x after unloading",
-        ),
+        ("Memory", _memory(data)),
     ]
+
+
+def _memory(data: dict[str, Any]) -> str:
+    parts = [f"{data['memory_in_weights']:.2f}x the weights' {size_text(data['weight_bytes'])}"]
+    if peak := data["memory_in_weights_at_peak"]:
+        parts.append(f"{peak:.2f}x at the peak")
+    return "; ".join([*parts, f"{data['memory_in_weights_after_unload']:.2f}x after unloading"])
 
 
 def _times(seconds: list[float]) -> str:

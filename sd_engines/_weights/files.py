@@ -1,10 +1,12 @@
 """Weights and configs on disk."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 import safetensors
+import torch
 import yaml
 
 from .._errors import EngineError, one_line
@@ -15,6 +17,7 @@ def open_safetensors(path: Path) -> Weights:
     """Reads the header alone. Each tensor is mapped into memory when it is asked for."""
     try:
         with path.open("rb"):  # safetensors reports every failure to open as "not found"
+            opened = path.stat()
             file = safetensors.safe_open(str(path), framework="pt")
         names = file.keys()
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
@@ -27,7 +30,24 @@ def open_safetensors(path: Path) -> Weights:
         else:
             remedy = "It may be cut short or another kind of file: download it again."
         raise EngineError(f"{path} is not a safetensors file ({one_line(error)}). {remedy}") from error
-    return Weights(shapes, file.get_tensor)
+
+    def read(name: str) -> torch.Tensor:
+        if _is_rewritten(path, opened):
+            raise EngineError(f"{path} has been overwritten since it was opened. Load it again.")
+        tensor: torch.Tensor = file.get_tensor(name)
+        return tensor
+
+    return Weights(shapes, read)
+
+
+def _is_rewritten(path: Path, opened: os.stat_result) -> bool:
+    """A mapping outlives the file's being deleted or replaced, and shows whatever is written into it."""
+    try:
+        now = path.stat()
+    except OSError:
+        return False
+    is_unchanged = (now.st_size, now.st_mtime_ns) == (opened.st_size, opened.st_mtime_ns)
+    return os.path.samestat(now, opened) and not is_unchanged
 
 
 def open_diffusers_folder(folder: Path) -> Weights:

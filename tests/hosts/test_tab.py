@@ -26,7 +26,7 @@ def test_a_user_saves_a_preset_cancels_exports_generates_and_deletes(tab, host, 
     tab.open()
     tab.wait_for("table", "No engines yet")
     tab.choose("preset", "Portrait 832x1216")
-    tab.wait_for("serves", "832 x 1216 px")
+    tab.wait_for("serves", "832x1216")
 
     tab.set_static_ranges(60)
     tab.part("export").click()
@@ -36,7 +36,7 @@ def test_a_user_saves_a_preset_cancels_exports_generates_and_deletes(tab, host, 
         tab.page.get_by_label(f"{axis}, optimum").fill("64")
     tab.page.get_by_label("Name for these ranges").fill("<i>Mine</i>")
     tab.part("save").click()
-    tab.wait_for("serves", "64 x 64 px, batch 1,")
+    tab.wait_for("serves", "64x64, batch 1,")
 
     with host.queue_lock:
         tab.part("export").click()

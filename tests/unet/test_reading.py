@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 
 import pytest
 import torch
@@ -121,3 +122,12 @@ def test_a_config_that_the_graph_does_not_reproduce_is_refused(change, message, 
 def test_what_is_not_a_model_is_refused(source, message):
     with pytest.raises(EngineError, match=message):
         read_model(source)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let a mapped file change")
+def test_a_checkpoint_overwritten_after_opening_is_not_read(tmp_path):
+    path = models.save_checkpoint(models.shared(), tmp_path / "model.safetensors")
+    weights = read_model(path).weights
+    path.write_bytes(b"cut")
+    with pytest.raises(EngineError, match="overwritten"):
+        weights["out.2.weight"]

@@ -62,6 +62,7 @@ class Installation:
         """Fill an empty `--data-dir` with the test models, the settings and this checkout as an extension."""
         links = {f"models/{path.name}": path for path in self.small_models().iterdir() if path.is_dir()}
         links["extensions/sd-engines"] = CHECKOUT
+        links["extensions/faults"] = Path(__file__).with_name("faults")
         if controlnet and self.controlnet_dir:
             links["extensions/sd-webui-controlnet"] = self.controlnet_dir
         for name, target in links.items():

@@ -1,0 +1,43 @@
+"""The main job, in a browser: pick a preset, click "Export Engine", generate."""
+
+import re
+
+import pytest
+
+from tests.browser import Tab, open_page
+from tests.webui.jobs import SD1
+
+pytestmark = pytest.mark.webui
+
+
+def test_cancel_export_generate_delete(webui):
+    webui.load(SD1)
+    with open_page(webui.server.url) as page:
+        tab = Tab(page)
+        tab.open()
+        tab.choose("preset", "Static 512")
+        tab.wait_for("serves", "512x512, batch 1,")
+        folders = webui.stored_folders()
+        tab.part("export").click()
+        tab.wait_for("message", re.compile(r"Timing PyTorch\.\.\. \d+ s"))
+        tab.part("cancel").click()
+        tab.wait_for("message", "was cancelled")
+        assert webui.stored_folders() == folders
+
+        tab.part("export").click()
+        tab.wait_for("table", "Static 512")
+        (engine,) = (each for each in webui.engines() if each["preset"] == "Static 512")
+        webui.set_options(sd_unet=engine["label"])
+
+        page.locator(".tab-nav button", has_text="txt2img").first.click()
+        page.locator("#txt2img_steps input[type=number]").fill("2")
+        page.locator("#txt2img_generate").click()
+        page.locator("#html_log_txt2img", has_text=f"ran on engine {engine['id']}").first.wait_for()
+
+        tab.open()
+        tab.wait_for("status", f"The last picture ran on engine {engine['id']}")
+        tab.choose("engine_to_delete", engine["id"])
+        tab.part("delete").click()
+        tab.wait_for("deleted", "Deleted")
+    assert engine["id"] not in webui.stored_folders()
+    assert webui.call("GET", "/sdapi/v1/options")["sd_unet"] == "Automatic"
