@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import onnxruntime
 import torch
+from packaging.version import Version
 
 from .._errors import EngineError, one_line
 from .._graphs.builder import GraphBuilder
@@ -21,9 +22,13 @@ _OUT_OF_MEMORY = (
     "bad allocation",
     "out of memory",
     "alloc_failed",
+    "allocation_failed",
+    "allocation failed",
     "8007000e",
 )
 _ERRORS_ONLY = 3
+# Left out are the TensorRT kernels that older GPUs would get, which scale the scores in fp16.
+_FLASH_ATTENTION, _EFFICIENT_ATTENTION, _PLAIN_ATTENTION = 1, 2, 16
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,14 @@ class Provider:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         return options
 
-    def open_session(self, graph: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    def open_session(
+        self, graph: bytes, options: onnxruntime.SessionOptions, exact_fp32: bool = False
+    ) -> onnxruntime.InferenceSession:
         name = _NAMES[self.kind]
-        session = onnxruntime.InferenceSession(graph, options, providers=[(name, self._settings())])
         # A provider that fails to load or to run hands over to the CPU with no more than a log line.
+        # Older releases know no `enable_fallback`, and none applies it to a library that does not load.
+        providers = [(name, self._settings(exact_fp32))]
+        session = onnxruntime.InferenceSession(graph, options, providers=providers, enable_fallback=0)
         session.disable_fallback()
         if session.get_providers()[0] != name:
             raise EngineError(
@@ -55,15 +64,19 @@ class Provider:
             )
         return session
 
-    def _settings(self) -> dict[str, str]:
+    def _settings(self, exact_fp32: bool) -> dict[str, str]:
         if self.kind != "cuda":
             return {}
-        return {
+        settings = {
             "device_id": str(self.device.index),
             "arena_extend_strategy": "kSameAsRequested",
             "cudnn_conv_algo_search": "HEURISTIC",  # the default tries every algorithm at every new size
-            "use_tf32": "0",  # an fp32 engine promises 1e-4
+            # Turning TF32 off also keeps fp16 convolutions off the tensor cores.
+            "use_tf32": "0" if exact_fp32 else "1",
         }
+        if Version(onnxruntime.__version__) >= Version("1.20"):
+            settings["sdpa_kernel"] = str(_FLASH_ATTENTION | _EFFICIENT_ATTENTION | _PLAIN_ATTENTION)
+        return settings
 
 
 @functools.cache

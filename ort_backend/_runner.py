@@ -5,9 +5,8 @@ that is how CUDA keeps to one copy. As constants, the session repacks them into 
 is faster on the CPU, and on DirectML it saves an upload at every call.
 """
 
-from collections.abc import Mapping
+import contextlib
 
-import numpy as np
 import onnx
 import onnxruntime
 import torch
@@ -15,15 +14,13 @@ import torch
 from .._graphs.builder import WEIGHT_PREFIX
 from .._machine import free_bytes, out_of_memory, return_freed_memory
 from .._weights.lazy import Weights
+from ._ports import Ports, Tensors, axes, place
 from ._providers import Provider, runtime_errors
 
-_DTYPES: dict[int, torch.dtype] = {
-    onnx.TensorProto.FLOAT: torch.float32,
-    onnx.TensorProto.FLOAT16: torch.float16,
-}
-_NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16}
 _ROOM_TO_PACK = 1.05
 """A margin over the memory that packing is reckoned to need."""
+_ROOM_TO_RUN_BYTES = 500_000_000
+_FATAL_ONLY = 4
 
 
 class OrtRunner:
@@ -31,142 +28,123 @@ class OrtRunner:
         self._graph = graph
         self._provider = provider
         self._device = provider.device
+        with runtime_errors("load the engine"):
+            self._ports = Ports(graph, self._device)
         self._session: onnxruntime.InferenceSession | None = None
         self._io: onnxruntime.IOBinding | None = None
-        self._weight_inputs: dict[str, torch.Tensor] = {}
-        self._weight_addresses: list[int] = []
-        self._last_latent_shape: torch.Size | None = None
-
-        declared = onnx.load_from_string(graph).graph
-        (self._output,) = declared.output
-        self._dtypes = {value.name: _dtype(value) for value in declared.input}
-        self._weight_names = [name for name in self._dtypes if name.startswith(WEIGHT_PREFIX)]
-        self._no_control = {
-            value.name: torch.zeros(1, _axes(value)[1], 1, 1, dtype=_dtype(value), device=self._device)
-            for value in declared.input
-            if value.name.startswith("control.")
-        }
+        self._weight_inputs: Tensors = {}
+        """The caller's own tensors. Empty while the session holds the weights as constants."""
+        self._bound_weights: Tensors = {}
+        self._bound_from: list[int] = []
+        self._last_size: torch.Size | None = None
 
     def bind(self, weights: Weights) -> None:
-        if self._weight_inputs:
-            self._io, self._weight_inputs = None, {}  # such a session holds no weights, and can stay
-        else:
-            self.close()
+        if not self._weight_inputs:
+            self.close()  # a session that takes weights as inputs holds none, and can stay
+        self._drop_bound_weights()
         with runtime_errors("load the engine"):
-            sources = {name: weights[name.removeprefix(WEIGHT_PREFIX)] for name in self._weight_names}
+            sources = {name: weights[name.removeprefix(WEIGHT_PREFIX)] for name in self._ports.weight_names}
             if self._session is None and self._should_pack(sources):
                 self._session = self._session_with_constants(sources)
-            else:
-                self._require_room(sources)
-                self._weight_inputs = {name: self._usable(name, tensor) for name, tensor in sources.items()}
-                self._session = self._session or self._provider.open_session(
-                    self._graph, self._provider.session_options()
-                )
-            self._io, self._weight_addresses = self._session.io_binding(), []
-        del sources
-        if not self._weight_inputs:
-            return_freed_memory(self._device)
+                sources = {}
+                return_freed_memory(self._device)
+            elif self._session is None:
+                self._session = self._open_session(self._graph, self._provider.session_options())
+        self._weight_inputs = sources
 
-    def run(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        if self._session is None or self._io is None:
-            raise RuntimeError("bind() comes before run()")
+    def run(self, inputs: Tensors) -> torch.Tensor:
         with runtime_errors("run the engine"):
-            self._follow_weights()
-            tensors = self._no_control | {name: self._usable(name, x) for name, x in inputs.items()}
-            for name, tensor in tensors.items():
-                self._io.bind_input(name, *self._place(tensor))
+            size = inputs["latent"].shape[2:]
+            if size != self._last_size and self._device.type == "cuda":
+                # Neither allocator can use the blocks that the other keeps from the last size.
+                self._shrink_arena()
+                torch.cuda.empty_cache()
+            self._last_size = size
+            return self._run(inputs, onnxruntime.RunOptions())
 
-            batch, _, *size = latent_shape = tensors["latent"].shape
-            shape = (batch, _axes(self._output)[1], *size)
-            noise = torch.empty(shape, dtype=_dtype(self._output), device=self._device)
-            self._io.bind_output(self._output.name, *self._place(noise))
-
-            options = onnxruntime.RunOptions()
-            if self._device.type == "cuda":
-                # The session has a stream of its own, and waits for that one before it returns.
-                torch.cuda.current_stream(self._device).synchronize()
-                if latent_shape != self._last_latent_shape:
-                    torch.cuda.empty_cache()
-                    options.add_run_config_entry(
-                        "memory.enable_memory_arena_shrinkage", f"gpu:{self._device.index}"
-                    )
-            self._last_latent_shape = latent_shape
-            self._session.run_with_iobinding(self._io, options)
-        return noise
+    def trim(self) -> None:
+        if self._device.type == "cuda":
+            self._shrink_arena()
+        self._drop_bound_weights()
 
     def close(self) -> None:
         held_memory = self._session is not None
-        self._io, self._session, self._weight_inputs = None, None, {}
+        self._drop_bound_weights()
+        self._session, self._weight_inputs = None, {}
         if held_memory:
             return_freed_memory(self._device)
 
-    def _should_pack(self, sources: Mapping[str, torch.Tensor]) -> bool:
+    def _run(self, inputs: Tensors, options: onnxruntime.RunOptions) -> torch.Tensor:
+        assert self._session is not None, "bind() comes first"
+        io = self._io_with_weights(self._session)
+        tensors = self._ports.no_control | self._ports.fitted(inputs)
+        for name, tensor in tensors.items():
+            io.bind_input(name, *place(tensor))
+        noise = self._ports.new_output(tensors["latent"])
+        io.bind_output(self._ports.output_name, *place(noise))
+        if self._device.type == "cuda":
+            # The session has a stream of its own, and waits for that one before it returns.
+            torch.cuda.current_stream(self._device).synchronize()
+        self._session.run_with_iobinding(io, options)
+        return noise
+
+    def _io_with_weights(self, session: onnxruntime.InferenceSession) -> onnxruntime.IOBinding:
+        if self._io is None or self._addresses() != self._bound_from:
+            self._drop_bound_weights()
+            self._require_room(self._ports.copy_bytes(self._weight_inputs))
+            self._bound_weights, self._bound_from = self._ports.fitted(self._weight_inputs), self._addresses()
+            io = session.io_binding()
+            for name, tensor in self._bound_weights.items():
+                io.bind_input(name, *place(tensor))
+            self._io = io
+        return self._io
+
+    def _addresses(self) -> list[int]:
+        """A host may move a parameter off the GPU and back between calls."""
+        return list(map(torch.Tensor.data_ptr, self._weight_inputs.values()))
+
+    def _drop_bound_weights(self) -> None:
+        self._io, self._bound_weights = None, {}
+
+    def _shrink_arena(self) -> None:
+        """An arena shrinks only as a run ends. This run is stopped before its first kernel."""
+        if self._io is not None and self._addresses() == self._bound_from:
+            options = onnxruntime.RunOptions()
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{self._device.index}")
+            options.terminate, options.log_severity_level = True, _FATAL_ONLY
+            with contextlib.suppress(RuntimeError):
+                self._run(self._ports.smallest, options)
+
+    def _require_room(self, copy_bytes: int) -> None:
+        """Windows spills a full GPU into system memory, and Linux kills the process: neither raises."""
+        if copy_bytes and copy_bytes + _ROOM_TO_RUN_BYTES > (free := free_bytes(self._device)):
+            raise out_of_memory(
+                f"converting the weights takes {copy_bytes / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
+            )
+
+    def _should_pack(self, sources: Tensors) -> bool:
         if self._provider.kind != "cpu":
             return self._provider.kind == "directml"
         # The session copies every weight, and holds the convolutions twice while it reorders them.
-        convolutions = {name: tensor for name, tensor in sources.items() if tensor.ndim == 4}
-        peak = self._size_bytes(sources) + self._size_bytes(convolutions) + self._copy_bytes(sources)
+        ports, convolutions = self._ports, {name: x for name, x in sources.items() if x.ndim == 4}
+        peak = ports.size_bytes(sources) + ports.size_bytes(convolutions) + ports.copy_bytes(sources)
         return free_bytes(self._device) > _ROOM_TO_PACK * peak
 
-    def _require_room(self, sources: Mapping[str, torch.Tensor]) -> None:
-        """Windows spills a full GPU into system memory, and Linux kills the process: neither raises."""
-        if (needed := self._copy_bytes(sources)) and needed > (free := free_bytes(self._device)):
-            raise out_of_memory(f"the weights need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
-
-    def _session_with_constants(self, sources: Mapping[str, torch.Tensor]) -> onnxruntime.InferenceSession:
+    def _session_with_constants(self, sources: Tensors) -> onnxruntime.InferenceSession:
         model = onnx.load_from_string(self._graph)
         for value in [value for value in model.graph.input if value.name in sources]:
-            stub = model.graph.initializer.add(name=value.name, dims=_axes(value))
+            stub = model.graph.initializer.add(name=value.name, dims=axes(value))
             stub.data_type, stub.data_location = value.type.tensor_type.elem_type, onnx.TensorProto.EXTERNAL
             stub.external_data.add(key="location", value="memory")
             model.graph.input.remove(value)
 
-        arrays = [self._usable(name, tensor).detach().numpy() for name, tensor in sources.items()]
-        options = self._provider.session_options()
+        arrays = [tensor.detach().numpy() for tensor in self._ports.fitted(sources).values()]
         values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, arrays))
+        options = self._provider.session_options()
         options.add_external_initializers(list(sources), values)
-        return self._provider.open_session(model.SerializeToString(), options)
+        return self._open_session(model.SerializeToString(), options)
 
-    def _follow_weights(self) -> None:
-        """A host may move a parameter off the GPU and back between calls, to a new address."""
-        assert self._io is not None
-        addresses = list(map(torch.Tensor.data_ptr, self._weight_inputs.values()))
-        if addresses != self._weight_addresses:
-            self._weight_inputs = {name: self._usable(name, x) for name, x in self._weight_inputs.items()}
-            for name, tensor in self._weight_inputs.items():
-                self._io.bind_input(name, *self._place(tensor))
-            self._weight_addresses = list(map(torch.Tensor.data_ptr, self._weight_inputs.values()))
-
-    def _usable(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The very same object where it needs no conversion, so as never to pin memory that a host frees."""
-        if self._is_usable(name, tensor):
-            return tensor
-        return tensor.detach().to(self._device, self._dtypes[name]).contiguous()
-
-    def _is_usable(self, name: str, tensor: torch.Tensor) -> bool:
-        return tensor.dtype == self._dtypes[name] and tensor.device == self._device and tensor.is_contiguous()
-
-    def _size_bytes(self, tensors: Mapping[str, torch.Tensor]) -> int:
-        return sum(tensor.numel() * self._dtypes[name].itemsize for name, tensor in tensors.items())
-
-    def _copy_bytes(self, tensors: Mapping[str, torch.Tensor]) -> int:
-        return self._size_bytes({name: x for name, x in tensors.items() if not self._is_usable(name, x)})
-
-    def _place(self, tensor: torch.Tensor) -> tuple[str, int, type, tuple[int, ...], int]:
-        device = self._device
-        return (
-            device.type,
-            device.index or 0,
-            _NUMPY_TYPES[tensor.dtype],
-            tuple(tensor.shape),
-            tensor.data_ptr(),
-        )
-
-
-def _dtype(value: onnx.ValueInfoProto) -> torch.dtype:
-    return _DTYPES[value.type.tensor_type.elem_type]
-
-
-def _axes(value: onnx.ValueInfoProto) -> list[int]:
-    """A dynamic axis reads as 0."""
-    return [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+    def _open_session(
+        self, graph: bytes, options: onnxruntime.SessionOptions
+    ) -> onnxruntime.InferenceSession:
+        return self._provider.open_session(graph, options, exact_fp32=self._ports.dtype == torch.float32)

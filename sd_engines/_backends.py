@@ -24,6 +24,9 @@ class Runner(Protocol):
     def run(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """Takes inputs of any float type, layout and device, and returns a tensor of the caller's own."""
 
+    def trim(self) -> None:
+        """Gives back what the next run can quickly make again: scratch memory and converted weights."""
+
     def close(self) -> None:
         """Gives all memory back."""
 

@@ -83,6 +83,10 @@ class Binding:
         assert ours.key == theirs.key
         self.model, self._is_bound = model, False
 
+    def trim(self) -> None:
+        if self._runner is not None:
+            self._runner.trim()
+
     def unload(self) -> None:
         runner, self._runner, self._is_bound, self.loaded_key = self._runner, None, False, None
         if runner is not None:

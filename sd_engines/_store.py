@@ -21,6 +21,7 @@ _MANIFEST = "manifest.json"
 _ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
 _SCRATCH = ".scratch-"
 _SECONDS_TO_TAKE_A_LOCK = 60
+_PAUSES_SECONDS = (0.05, 0.2, 0.75)
 
 
 class Store:
@@ -49,14 +50,14 @@ class Store:
         if (entry := self.find(engine_id)) is None:
             raise UnknownEngine(f"There is no engine {engine_id!r} in {self.root}. Take an id from the list.")
         with self.scratch() as trash, contextlib.suppress(FileNotFoundError):
-            entry.folder.rename(trash / engine_id)  # one step, so that no reader sees half an engine
+            _move(entry.folder, trash / engine_id)  # one step, so that no reader sees half an engine
 
     def publish(self, engine: Engine) -> Engine:
         """Moves an engine from a scratch folder into its place."""
         write_json(engine.folder / _MANIFEST, engine.manifest())
         home = self.root / engine.id
         try:
-            engine.folder.rename(home)
+            _move(engine.folder, home)
         except OSError:
             if not isinstance(twin := self.find(engine.id), Engine):
                 raise
@@ -112,7 +113,7 @@ def write_json(path: Path, data: object) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp")
     try:
         draft.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
-        draft.replace(path)
+        _move(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -123,6 +124,16 @@ def is_intact(engine: Engine) -> bool:
         return all(File.of(engine.folder / file.name) == file for file in engine.files)
     except OSError:
         return False
+
+
+def _move(source: Path, target: Path) -> None:
+    """Windows refuses for as long as a reader or a virus scanner has a file open."""
+    for pause in _PAUSES_SECONDS if sys.platform == "win32" else ():
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
 
 
 def _read(folder: Path) -> Engine | Unreadable:

@@ -81,6 +81,14 @@ def test_a_parameter_that_its_host_moves_is_followed(runner, device):
     assert models.error(*run(runner)) < 1e-4
 
 
+def test_converted_weights_come_back_after_a_trim(runner):
+    runner.bind(read_model(models.build().double().state_dict()).weights)
+    before, expected = run(runner)
+    runner.trim()
+    assert models.error(before, expected) < 1e-4
+    assert torch.equal(run(runner)[0], before)
+
+
 def test_the_runtimes_own_errors_become_ours(runner):
     (latent, timesteps, context, _), _ = models.example(models.shared())
     with pytest.raises(EngineError):

@@ -31,11 +31,12 @@ _REFRESH_WHEN_SHOWN = """() => {
 }"""
 
 
-def build_tab(service: Service) -> gr.Blocks:
+def build_tab(service: Service, has_queue: bool = True) -> gr.Blocks:
+    """Without Gradio's queue there is no progress to show, and an export answers when it is done."""
     actions = Actions(service)
     with gr.Blocks(analytics_enabled=False) as blocks:
         tab = _Tab(actions.preset_names())
-        tab.wire(actions, blocks)
+        tab.wire(actions, blocks, has_queue)
     for component in blocks.blocks.values():
         # A WebUI would bring back the values of its first start from ui-config.json.
         component.do_not_save_to_config = True
@@ -84,7 +85,7 @@ class _Tab:
             self.refresh = gr.Button("Refresh", elem_id="sd_engines_refresh")
         self.deleted = gr.HTML(elem_id="sd_engines_deleted")
 
-    def wire(self, actions: Actions, blocks: gr.Blocks) -> None:
+    def wire(self, actions: Actions, blocks: gr.Blocks, has_queue: bool) -> None:
         ranges = [self.static, *self.boxes]
         overview: dict[str, Any] = {
             "fn": actions.overview,
@@ -111,9 +112,8 @@ class _Tab:
         self.save.click(actions.save_preset, [self.name, *ranges], [self.message, self.preset], **_QUIET)
 
         form = [self.preset, self.backend, self.precision, *ranges]
-        self.export.click(actions.export, form, [self.message, self.export, self.cancel], **_QUIET).then(
-            **overview
-        )
+        export = actions.export if has_queue else lambda *values: [*actions.export(*values)][-1]
+        self.export.click(export, form, [self.message, self.export, self.cancel], **_QUIET).then(**overview)
         self.cancel.click(actions.cancel, queue=False, **_QUIET)
         self.delete.click(actions.delete, self.doomed, self.deleted, **_QUIET).then(**overview)
 

@@ -136,6 +136,9 @@ class _TimedRunner:
         self.binding.seconds_in_runner += time.perf_counter() - start
         return noise
 
+    def trim(self) -> None:
+        self.runner.trim()
+
     def close(self) -> None:
         self.runner.close()
 

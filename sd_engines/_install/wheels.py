@@ -21,8 +21,9 @@ def folder_name(requirement: str) -> str:
 
 def install_wheel(requirement: str, folder: Path) -> None:
     """Install `requirement`, without its dependencies, as `folder`, which appears whole or not at all."""
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as scratch:
-        target = Path(scratch, "wheel")
+    # Short names, because onnx's deepest files come close to Windows' limit of 260 characters.
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix="~") as scratch:
+        target = Path(scratch, "w")
         command = [*_install_command(), "--no-deps", "--only-binary", ":all:", "--target", str(target)]
         if index_url := os.environ.get("INDEX_URL"):
             command += ["--index-url", index_url]

@@ -124,6 +124,16 @@ def test_a_lora_runs_on_pytorch_and_is_unmerged_afterwards(engine, generate, hos
     assert generate(reference=models.shared()) == {"Engine": engine.id}
 
 
+def test_a_merged_lora_stays_and_goes_as_it_would_in_the_host(engine, generate, host, reference):
+    layer = reference.conv_out
+    layer.network_weights_backup, layer.network_current_names = layer.weight.clone(), ("style",)
+    layer.weight.mul_(2)
+    host.opts.lora_functional = True  # under which the host never takes a merged LoRA out
+    assert generate() == {"Engine": engine.id}
+    host.opts.lora_functional = False
+    assert generate(reference=models.shared()) == {"Engine": engine.id}
+
+
 def test_what_the_engine_does_not_reproduce_runs_on_pytorch(engine, generate, host, reference, monkeypatch):
     layer = reference.conv_in
     patches = {

@@ -24,7 +24,7 @@ def test_family_matches_diffusers_at_even_and_odd_sizes(family, tmp_path, store,
     assert {(engine.family, engine.check.passed) for engine in store.engines()} == {(family, True)}
 
 
-@pytest.mark.parametrize(("height", "width"), [(1, 1), (2, 7), (65, 49)])
+@pytest.mark.parametrize(("height", "width"), [(1, 1), (2, 7), (33, 25)])
 def test_any_multiple_of_eight_pixels(height, width, store):
     reference = models.shared(block_out_channels=(64, 128))
     arguments, expected = models.example(reference, height=height, width=width)

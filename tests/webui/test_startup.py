@@ -36,6 +36,7 @@ def test_medvram_export_behind_api_auth(installation, data_dir):
     with Server(installation, data_dir, "--medvram", "--api-auth=user:secret") as server:
         webui = WebUI(server, auth=("user", "secret"))
         engine = webui.export()
+        assert engine["check"]["passed"]
 
         routes = [("GET", ENGINES, None), ("POST", EXPORT, {}), ("DELETE", f"{ENGINES}/{engine['id']}", None)]
         for stranger in (WebUI(server), WebUI(server, auth=("user", "wrong"))):

@@ -1,13 +1,15 @@
 """Serves the WebUI's UNet calls from engines, and its tab and routes from the store."""
 
+import contextlib
 import logging
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from modules import call_queue, devices, extra_networks, paths, processing, sd_hijack, sd_models
+from modules import call_queue, devices, extra_networks, lowvram, paths, processing, sd_hijack, sd_models
 
 from ... import _install
 from ..._backends import open_backends
@@ -76,6 +78,12 @@ class Adapter:
                 self._given_up = self._given_up or audit.replaced_forward(unet)
                 self._report(Refusal(self._given_up))
 
+    def after_pass(self) -> None:
+        """The VAE comes next, and needs the room."""
+        with self._lock:
+            if self._live is not None:
+                self._live.dispatcher.binding.trim()
+
     def forward(self, unet: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor | None:
         """The engine's result, or None when PyTorch must run."""
         # Other UNets come by as well: the LDSR upscaler's, and one that probes SD 2 checkpoints.
@@ -99,7 +107,7 @@ class Adapter:
         with call_queue.queue_lock:
             progress.report(0.05, "Reading the checkpoint")
             unet = _selected_unet_at_rest()
-            with self._lock:
+            with self._lock, _on_the_device():
                 live = self._live_for(unet)
                 live.begin_job()
                 request = replace(request, precision=request.precision or dropdown.host_precision())
@@ -109,6 +117,7 @@ class Adapter:
                     self.release()
                     raise
                 live.begin_job()
+                self.after_pass()
         dropdown.refresh()
         return engine
 
@@ -142,8 +151,8 @@ class Adapter:
         try:
             return self._run_on_engine(unet, choice, *args, **kwargs)
         except EngineError as error:
-            if isinstance(error, OutOfMemory):
-                self.release()
+            if isinstance(error, OutOfMemory) and self._live is not None:
+                self._live.dispatcher.binding.unload()
             self._given_up = as_reason(error)
         except Exception as error:  # our bug must not cost the user a picture
             _log.exception("SD Engines failed; PyTorch takes over")
@@ -209,3 +218,19 @@ def _selected_unet_at_rest() -> torch.nn.Module:
     extra_networks.activate(processing.StableDiffusionProcessingTxt2Img(), {})
     sd_hijack.model_hijack.apply_circular(False)
     return unet
+
+
+@contextlib.contextmanager
+def _on_the_device() -> Iterator[None]:
+    """Under --medvram the UNet rests on the CPU, and a hook on its wrapper fetches it for each call."""
+    model = sd_models.model_data.sd_model
+    if not model.lowvram:
+        yield
+        return
+    for hook in model.model._forward_pre_hooks.values():
+        if hook.__module__ == lowvram.__name__:
+            hook(model.model, ())
+    try:
+        yield
+    finally:
+        lowvram.send_everything_to_cpu()

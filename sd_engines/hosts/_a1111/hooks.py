@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from fastapi import FastAPI
 from ldm.modules.diffusionmodules import openaimodel as ldm_unet
-from modules import patches, script_callbacks, sd_models, sd_unet, shared
+from modules import patches, script_callbacks, sd_models, sd_samplers_common, sd_unet, shared
 from sgm.modules.diffusionmodules import openaimodel as sgm_unet
 
 from ..._install import activate
@@ -48,6 +48,12 @@ def _patched_in_adapter() -> Adapter:
         adapter.release()
         return original(*args, **kwargs)
 
+    def end_pass(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            adapter.after_pass()
+
     def hide_our_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         option = original(*args, **kwargs)
         return None if isinstance(option, dropdown.Option) else option
@@ -56,6 +62,7 @@ def _patched_in_adapter() -> Adapter:
     _wrap(sgm_unet.UNetModel, "forward", route)
     _wrap(sd_models, "send_model_to_cpu", release_first)
     _wrap(sd_models, "send_model_to_trash", release_first)
+    _wrap(sd_samplers_common.Sampler, "launch_sampling", end_pass)
     _wrap(sd_unet, "get_unet_option", hide_our_options)
     return adapter
 
@@ -73,7 +80,7 @@ def _wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
 def _tabs(adapter: Adapter) -> list[tuple[object, str, str]]:
     from ...ui._tab import build_tab
 
-    return [(build_tab(adapter), "Engines", "sd_engines")]
+    return [(build_tab(adapter, has_queue=not shared.cmd_opts.no_gradio_queue), "Engines", "sd_engines")]
 
 
 def _add_routes(app: FastAPI, adapter: Adapter) -> None:

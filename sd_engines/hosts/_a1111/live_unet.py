@@ -35,9 +35,12 @@ class LiveUNet:
         self._weights = WeightWatch(model.weights.values())
         self._is_new_job = True
         self._is_on_device = False
+        self._merges_loras = _merges_loras()
 
     def begin_job(self) -> None:
         self.dispatcher.begin_job()
+        if self._merges_loras != _merges_loras():
+            self._merges_loras, self._layers = _merges_loras(), None
         self._is_new_job = True
 
     def obstacle(self) -> str | None:
@@ -63,7 +66,8 @@ class LiveUNet:
         return None
 
     def _audit(self) -> str | None:
-        _unmerge_loras(self.module)
+        if self._merges_loras:
+            _unmerge_loras(self.module)
         if reason := audit.obstacle(self.module):
             return reason
         try:
@@ -111,11 +115,13 @@ class LiveUNet:
         return noise
 
 
+def _merges_loras() -> bool:
+    return not getattr(shared.opts, "lora_functional", False)
+
+
 @torch.no_grad()
 def _unmerge_loras(unet: torch.nn.Module) -> None:
     """A LoRA stays merged into a layer until that layer next runs, and under an engine it never does."""
-    if getattr(shared.opts, "lora_functional", False):
-        return
     for layer in unet.modules():
         if vars(layer).get("network_current_names"):
             sys.modules["networks"].network_apply_weights(layer)

@@ -44,7 +44,7 @@ class Host:
     def __init__(self, folder, monkeypatch):
         self.callbacks = Callbacks()
         self.opts = Options(sd_unet="Engines (always)")
-        self.cmd_opts = SimpleNamespace(api=True, nowebui=False, freeze_settings=False)
+        self.cmd_opts = SimpleNamespace(api=True, nowebui=False, freeze_settings=False, no_gradio_queue=False)
         self.model_data = SimpleNamespace(sd_model=None, get_sd_model=lambda: None)
         self.queue_lock = threading.Lock()
         self.loras, self.hypernetworks, self.options = [], [], []
@@ -81,21 +81,22 @@ class Host:
             if leaf == "to_q":
                 node.heads = reference.config.attention_head_dim
         unet.run = lambda *arguments: reference(*arguments).sample
-        self.model_data.sd_model = SimpleNamespace(model=SimpleNamespace(diffusion_model=unet))
+        self.model_data.sd_model = SimpleNamespace(model=SimpleNamespace(diffusion_model=unet), lowvram=False)
         self.callbacks.fire("on_model_loaded", self.model_data.sd_model)
         return unet
 
     @torch.no_grad()
     def sample(self, steps, job=None):
         """One pass of a sampler, with one UNet call for each step."""
-        job, results = job or Job(), []
-        for index, (latent, timesteps, context, _) in enumerate(steps):
-            self.callbacks.fire(
-                "on_cfg_denoiser", SimpleNamespace(denoiser=SimpleNamespace(p=job, step=index))
-            )
-            results.append(self.model_data.sd_model.model.diffusion_model(latent, timesteps, context=context))
-            self.callbacks.fire("on_cfg_denoised", None)
-        return job, results
+        job, sampler = job or Job(), self.modules.sd_samplers_common.Sampler
+        return job, sampler.launch_sampling(lambda: [self._step(job, *step) for step in enumerate(steps)])
+
+    def _step(self, job, index, arguments):
+        latent, timesteps, context, _ = arguments
+        self.callbacks.fire("on_cfg_denoiser", SimpleNamespace(denoiser=SimpleNamespace(p=job, step=index)))
+        noise = self.model_data.sd_model.model.diffusion_model(latent, timesteps, context=context)
+        self.callbacks.fire("on_cfg_denoised", None)
+        return noise
 
     def _list_unets(self):
         self.options.clear()
@@ -124,6 +125,7 @@ class Host:
                 autocast=contextlib.nullcontext,
             ),
             "extra_networks": space(activate=lambda *_: (self.loras.clear(), self.hypernetworks.clear())),
+            "lowvram": space(),
             "patches": space(patch=lambda _key, owner, name, new: setattr(owner, name, new)),
             "paths": space(
                 models_path=folder / "models",
@@ -140,6 +142,7 @@ class Host:
                 send_model_to_cpu=lambda _model: None,
                 send_model_to_trash=lambda _model: None,
             ),
+            "sd_samplers_common": space(Sampler=space(launch_sampling=lambda sample: sample())),
             "sd_unet": space(
                 SdUnetOption=object,
                 current_unet=None,
