@@ -47,7 +47,8 @@ def compare(
     """PyTorch goes first and frees its scratch memory, so that the two never compete for a GPU's."""
     device = call.latent.device
     try:
-        with torch_memory_errors():
+        # A caller's autocast would blur the truth. A host that samples under one enters its own.
+        with torch_memory_errors(), torch.autocast(device.type, enabled=False):
             theirs, pytorch_seconds = _best_time(
                 lambda: reference.run(call), device, lambda: progress.report(0.15, "Timing PyTorch")
             )

@@ -6,7 +6,8 @@ class EngineError(Exception):
 
 
 class Cancelled(EngineError):
-    """The user stopped an export."""
+    def __init__(self) -> None:
+        super().__init__("The export was cancelled. Nothing was changed.")
 
 
 class OutOfMemory(EngineError):

@@ -19,6 +19,7 @@ from ._router import Refusal
 from ._store import Store
 from ._unet.call import Call
 from ._unet.model import Model, Source, read_model
+from ._weights.compare import shape_faults
 
 _SMALLEST = CallShape(1, 1, 1, 1)
 
@@ -83,9 +84,10 @@ class UNet:
         ours = self._model.architecture
         model = read_model(source, like=ours)
         if model.architecture.key != ours.key:
+            difference = shape_faults(model.weights.shapes, ours.weight_shapes) or "heads or norms differ"
             raise EngineError(
-                f"These weights are of another architecture ({model.architecture.family}) than the loaded "
-                f"{ours.family} UNet, whose weights stay. Open them with load_unet."
+                f"These {model.architecture.family} weights are of another architecture than the loaded "
+                f"{ours.family} UNet, whose weights stay: {difference}. Open them with load_unet."
             )
         with self._lock:
             self._model, self._overflows_fp16 = model, False

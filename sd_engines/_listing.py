@@ -51,12 +51,12 @@ def verdict(entry: Engine | Unreadable) -> str:
     if not check.passed:
         return (
             f"It failed its self-check, with an error of {check.error_text} against a limit of "
-            f"{check.error_limit:.1e}, and is never used. Try another precision."
+            f"{check.error_limit:.1e}, and is never used. Export again, or use another precision."
         )
     measured = f"It runs at {check.speedup:.2f}x the speed of PyTorch at {check.shape.size}"
     if entry.status == "slower":
         return f'{measured}, so "Automatic" passes it over. Export it again to measure again.'
-    return f"{measured}, with an error of {check.error_text}."
+    return f"{measured}, and matches it to {check.error_text}."
 
 
 def size_text(size_bytes: float) -> str:

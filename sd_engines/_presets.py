@@ -89,15 +89,24 @@ def save_preset(store: Store, name: str, profile: Profile) -> Preset:
     """Replaces a saved preset of the same name."""
     preset = Preset(" ".join(name.split()), profile)
     if not _key(preset.name) or len(preset.name) > _LONGEST_NAME or not preset.name.isprintable():
-        raise EngineError(f"{name!r} cannot name a preset. Type 1 to {_LONGEST_NAME} printable characters.")
+        raise EngineError(f"A preset needs a name of 1 to {_LONGEST_NAME} printable characters. Type one.")
     if _named(preset.name, BUILT_IN) or _key(preset.name) == _key(CUSTOM):
         raise EngineError(f"{preset.name!r} is a built-in preset. Choose another name.")
-    file = _file(store)
-    with store.writing(), FileLock(store.root / ".presets.lock"):
-        kept = [other for other in _read(file) if _key(other.name) != _key(preset.name)]
-        profiles = {each.name: each.profile.to_json() for each in (*kept, preset)}
-        write_json(file, {"format": _FORMAT, "presets": profiles})
+    _replace(store, preset.name, [preset])
     return preset
+
+
+def remove_preset(store: Store, name: str) -> None:
+    if _named(name, _read(_file(store))) is None:
+        raise EngineError(f"{name!r} is not a saved preset. Choose one that you saved.")
+    _replace(store, name, [])
+
+
+def _replace(store: Store, name: str, new: list[Preset]) -> None:
+    with store.writing(), FileLock(store.root / ".presets.lock"):
+        kept = [preset for preset in _read(_file(store)) if _key(preset.name) != _key(name)]
+        profiles = {preset.name: preset.profile.to_json() for preset in (*kept, *new)}
+        write_json(_file(store), {"format": _FORMAT, "presets": profiles})
 
 
 def _file(store: Store) -> Path:
@@ -105,17 +114,24 @@ def _file(store: Store) -> Path:
 
 
 def _read(file: Path) -> list[Preset]:
+    presets, place = [], "the saved presets"
     try:
-        data = json.loads(file.read_bytes())
-        if data["format"] > _FORMAT:
-            raise ValueError("a later release of SD Engines wrote it")
-        return [Preset(name, Profile.from_json(profile)) for name, profile in data["presets"].items()]
+        match json.loads(file.read_bytes()):
+            case {"format": int(version)} if version > _FORMAT:
+                raise ValueError("a later release of SD Engines wrote it")
+            case {"format": int(), "presets": dict(profiles)}:
+                for name, profile in profiles.items():
+                    place = f"the preset {name!r}"
+                    presets.append(Preset(name, Profile.from_json(profile)))
+            case _:
+                raise ValueError('it needs the keys "format" and "presets"')
     except (FileNotFoundError, NotADirectoryError):
         return []
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, EngineError) as error:
+    except (OSError, ValueError, EngineError) as error:
         raise EngineError(
-            f"Cannot read the saved presets in {file}: {one_line(error)}. Mend that file or move it away."
+            f"Cannot read {place} in {file}: {one_line(error)}. Mend that file or move it away."
         ) from error
+    return presets
 
 
 def _named(name: str, presets: Iterable[Preset]) -> Preset | None:

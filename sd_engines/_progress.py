@@ -18,7 +18,7 @@ class Progress:
     def report(self, fraction: float, stage: str) -> None:
         """Also the point at which cancelled work stops, by raising `Cancelled`."""
         if self.cancelled:
-            raise Cancelled("The export was cancelled. Nothing was changed.")
+            raise Cancelled
         if stage != self.stage and self._on_stage:
             self._on_stage(stage)
         self.fraction, self.stage = fraction, stage

@@ -166,7 +166,10 @@ def _advice(architecture: Architecture, shape: CallShape) -> str:
 def _verdict(engine: Engine) -> str:
     assert engine.check is not None
     if engine.status == "failed":
-        return f"engine {engine.id} failed its self-check (error {engine.check.error_text}); export it again"
+        return (
+            f"engine {engine.id} failed its self-check (error {engine.check.error_text}); "
+            "delete it and export again, or use another precision"
+        )
     return (
         f"engine {engine.id} measured slower than PyTorch ({engine.check.speedup:.2f}x); "
         "choose 'Engines (always)' to use it anyway"

@@ -6,7 +6,7 @@ import time
 from typing import Protocol
 
 from ._engine import Engine
-from ._errors import EngineError, one_line
+from ._errors import Cancelled, EngineError, one_line
 from ._export import Request
 from ._progress import Progress
 from ._store import Store
@@ -25,6 +25,9 @@ class Service(Protocol):
     def is_xl(self) -> bool:
         """Whether the loaded checkpoint takes the presets' SDXL sizes. It loads nothing."""
 
+    def is_switched_on(self) -> bool:
+        """Whether the host's settings let engines run."""
+
     def problem(self) -> str | None:
         """Why no engine can run on this installation, with the remedy."""
 
@@ -36,6 +39,7 @@ class ExportJob:
     """An export on a thread of its own, so that a page can watch it, cancel it, or go away."""
 
     def __init__(self, service: Service, request: Request) -> None:
+        self.request = request
         self.progress = Progress()
         self.outcome: Engine | EngineError | None = None
         self._started = time.monotonic()
@@ -49,7 +53,10 @@ class ExportJob:
     def wait(self, seconds: float) -> bool:
         """Whether the job has ended."""
         self._thread.join(seconds)
-        return not self._thread.is_alive()
+        if self.progress.cancelled and self.progress.fraction == 0:
+            # It cannot leave the host's queue, and will stop before doing anything when its turn comes.
+            self.outcome = Cancelled()
+        return self.outcome is not None
 
     def _run(self, service: Service, request: Request) -> None:
         try:

@@ -29,6 +29,19 @@ class Store:
         self.root = Path(root or _default_root()).expanduser().absolute()
 
     def entries(self) -> list[Engine | Unreadable]:
+        """For people: everything in the store, with each engine's files read through."""
+        return [
+            _damaged(entry.folder, "a file has changed")
+            if isinstance(entry, Engine) and not is_intact(entry)
+            else entry
+            for entry in self._scan()
+        ]
+
+    def engines(self) -> list[Engine]:
+        """For the router: the engines whose files have the right sizes."""
+        return [entry for entry in self._scan() if isinstance(entry, Engine)]
+
+    def _scan(self) -> list[Engine | Unreadable]:
         try:
             folders = sorted(path for path in self.root.iterdir() if _ID.fullmatch(path.name))
         except FileNotFoundError:
@@ -38,9 +51,6 @@ class Store:
                 f"Cannot read the engine store {self.root}: {error.strerror}. Choose a readable folder."
             ) from error
         return [_read(folder) for folder in folders if folder.is_dir()]
-
-    def engines(self) -> list[Engine]:
-        return [entry for entry in self.entries() if isinstance(entry, Engine)]
 
     def find(self, engine_id: str) -> Engine | Unreadable | None:
         folder = self.root / engine_id
@@ -119,7 +129,6 @@ def write_json(path: Path, data: object) -> None:
 
 
 def is_intact(engine: Engine) -> bool:
-    """Reads every file of the engine, where a listing looks only at their sizes."""
     try:
         return all(File.of(engine.folder / file.name) == file for file in engine.files)
     except OSError:
@@ -148,9 +157,15 @@ def _read(folder: Path) -> Engine | Unreadable:
         for file in engine.files:
             if (folder / file.name).stat().st_size != file.size_bytes:
                 raise ValueError(f"{file.name} has the wrong size")
-    except (OSError, ValueError, KeyError, TypeError, OverflowError, EngineError) as error:
-        return Unreadable(folder, f"It is damaged ({one_line(error)}). Export it again, or delete it.")
+    except (KeyError, TypeError, OverflowError):
+        return _damaged(folder, "its manifest lacks a field, or has one of the wrong type")
+    except (OSError, ValueError, EngineError) as error:
+        return _damaged(folder, one_line(error))
     return engine
+
+
+def _damaged(folder: Path, cause: str) -> Unreadable:
+    return Unreadable(folder, f"It is damaged ({cause}). Export it again, or delete it.")
 
 
 def _default_root() -> Path:

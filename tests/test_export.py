@@ -109,7 +109,11 @@ def test_four_exports_at_once_make_one_engine(store):
 
 
 @pytest.mark.parametrize("file", ["manifest.json", "model.onnx"])
-@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 40)], ids=["lost", "cut"])
+@pytest.mark.parametrize(
+    "damage",
+    [os.remove, lambda path: os.truncate(path, 40), lambda path: path.write_bytes(path.read_bytes()[::-1])],
+    ids=["lost", "cut", "garbled"],
+)
 def test_a_damaged_engine_is_listed_as_such_and_rebuilt(file, damage, store):
     engine = export_small(store)
     damage(engine.folder / file)

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -49,7 +50,7 @@ def test_small_calls_of_many_sizes_share_one_engine(unet, store):
 def test_the_result_has_the_latents_type_and_one_timestep_serves_the_batch(unet):
     (latent, _, context, _), _ = models.example(models.shared())
     expected = models.shared()(latent, 500, context).sample
-    for timestep in (500, 500.0, torch.tensor(500), torch.tensor([500, 500])):
+    for timestep in (500, np.float32(500), torch.tensor(500), torch.tensor([500, 500])):
         result = unet(latent.double(), timestep, context)
         assert result.dtype == torch.float64
         assert models.error(result, expected) < 1e-4
@@ -92,6 +93,13 @@ def test_an_overflow_under_auto_is_redone_in_fp32(unet, store, monkeypatch):
     assert models.error(unet(*arguments), models.shared()(*arguments).sample) < 1e-4
     with pytest.raises(EngineError, match="Use fp32"):
         sd_engines.load_unet(models.shared().state_dict(), store=store.root, precision="fp16")(*arguments)
+
+
+def test_a_callers_autocast_does_not_fail_the_engine(unet, store):
+    arguments, expected = models.example(models.shared())
+    with torch.autocast("cpu"):
+        assert models.error(unet(*arguments), expected) < 1e-4
+    assert store.engines()[0].check.passed
 
 
 def test_threads_take_turns(unet):

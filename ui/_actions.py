@@ -11,7 +11,7 @@ from .._engine import Engine
 from .._errors import Cancelled, EngineError
 from .._export import Request
 from .._listing import verdict
-from .._presets import BUILT_IN, CUSTOM, all_presets, find_preset, save_preset
+from .._presets import BUILT_IN, CUSTOM, DEFAULT, all_presets, find_preset, remove_preset, save_preset
 from .._profiles import Profile
 from .._service import ExportJob, Service
 from . import _html
@@ -23,6 +23,7 @@ BACKEND_CHOICES = {"auto": "auto"} | {backend.title: name for name, backend in B
 
 Update = Any
 _POLL_SECONDS = 0.3
+_SWITCHED_OFF = 'Engines are switched off. Set "SD Unet" to "Automatic" under Settings, Stable Diffusion.'
 
 
 class Actions:
@@ -41,7 +42,7 @@ class Actions:
     def overview(self) -> tuple[str, str, Update]:
         """The status lines, the table of engines, and the choice of engine to delete."""
         service = self._service
-        problems, entries = [service.problem()], []
+        problems, entries = [service.problem(), None if service.is_switched_on() else _SWITCHED_OFF], []
         try:
             entries = service.store.entries()
             all_presets(service.store)
@@ -73,20 +74,33 @@ class Actions:
         chosen = gr.update(choices=self.preset_names(), value=preset.name)
         return _html.note(f'Saved the preset "{preset.name}".', "good"), chosen
 
+    def remove_preset(self, name: str) -> tuple[str, Update]:
+        try:
+            remove_preset(self._service.store, str(name))
+        except EngineError as error:
+            return _html.note(str(error), "bad"), gr.update()
+        default = gr.update(choices=self.preset_names(), value=DEFAULT.name)
+        return _html.note(f'Removed the preset "{name}". Its engines stay.', "good"), default
+
     def export(
         self, preset: str, backend: str, precision: str, static: bool, *boxes: float | None
     ) -> Iterator[tuple[str, Update, Update]]:
-        """The message, and the Export and Cancel buttons. A second page joins the export under way."""
+        """The message, and the Export and Cancel buttons."""
         try:
-            job = self._start(
-                preset, BACKEND_CHOICES.get(backend, backend), precision, _ranges(static, boxes)
-            )
+            name, profile = (None, _ranges(static, boxes)) if preset == CUSTOM else (str(preset), None)
+            backend = BACKEND_CHOICES.get(backend, backend)
+            job = self._start(Request.parse(self._service.store, name, profile, backend, precision))
         except EngineError as error:
             yield _html.note(str(error), "bad"), *_buttons(busy=False)
-            return
-        while not job.wait(_POLL_SECONDS):
-            yield _html.progress(job), *_buttons(busy=True)
-        yield _ending(job), *_buttons(busy=False)
+        else:
+            yield from self._follow(job)
+
+    def rejoin(self) -> Iterator[tuple[str, Update, Update]]:
+        """Shows a page that has just loaded the export that is under way."""
+        if (job := self._job) is not None and not job.wait(0):
+            yield from self._follow(job)
+        else:
+            yield "", *_buttons(busy=False)
 
     def cancel(self) -> None:
         if self._job is not None:
@@ -102,13 +116,31 @@ class Actions:
             return _html.note(str(error), "bad")
         return _html.note(f"Deleted engine {engine_id}.", "good")
 
-    def _start(self, preset: str, backend: str, precision: str, ranges: object) -> ExportJob:
+    def _start(self, request: Request) -> ExportJob:
         with self._starting:
             if self._job is None or self._job.wait(0):
-                name, profile = (None, ranges) if preset == CUSTOM else (str(preset), None)
-                request = Request.parse(self._service.store, name, profile, backend, precision)
                 self._job = ExportJob(self._service, request)
+            elif self._job.request != request:
+                raise EngineError(
+                    f'"{self._job.request.preset.name}" is being exported. Reload the page to watch or cancel it.'
+                )
             return self._job
+
+    def _follow(self, job: ExportJob) -> Iterator[tuple[str, Update, Update]]:
+        while not job.wait(_POLL_SECONDS):
+            yield _html.progress(job), *_buttons(busy=True)
+        yield self._ending(job), *_buttons(busy=False)
+
+    def _ending(self, job: ExportJob) -> str:
+        outcome = job.outcome
+        if not isinstance(outcome, Engine):
+            return _html.note(str(outcome), "plain" if isinstance(outcome, Cancelled) else "bad")
+        text = f"Exported {outcome.preset} for {outcome.family} in {job.elapsed_seconds:.0f} s. {verdict(outcome)}"
+        if not self._service.is_switched_on():
+            return _html.note(f"{text} {_SWITCHED_OFF}")
+        if outcome.status == "ready":
+            return _html.note(f"{text} Now generate as always.", "good")
+        return _html.note(text, "bad" if outcome.status == "failed" else "plain")
 
 
 def _buttons(busy: bool) -> tuple[Update, Update]:
@@ -116,15 +148,11 @@ def _buttons(busy: bool) -> tuple[Update, Update]:
 
 
 def _ranges(static: bool, boxes: tuple[float | None, ...]) -> dict[str, object]:
-    rows = (boxes[start : start + 3] for start in range(0, len(boxes), 3))
-    return {axis: row[1] if static else list(row) for axis, row in zip(AXES, rows, strict=True)}
-
-
-def _ending(job: ExportJob) -> str:
-    outcome = job.outcome
-    if not isinstance(outcome, Engine):
-        return _html.note(str(outcome), "plain" if isinstance(outcome, Cancelled) else "bad")
-    text = f"Exported engine {outcome.id} in {job.elapsed_seconds:.0f} s. {verdict(outcome)}"
-    if outcome.status == "ready":
-        return _html.note(f"{text} Now generate as always.", "good")
-    return _html.note(text, "bad" if outcome.status == "failed" else "plain")
+    ranges: dict[str, object] = {}
+    for index, (axis, title) in enumerate(AXES.items()):
+        row = boxes[3 * index : 3 * index + 3]
+        values = [row[1]] * 3 if static else list(row)
+        if None in values:
+            raise EngineError(f'A box for "{title}" under "Advanced" is empty. Type a number in it.')
+        ranges[axis] = values
+    return ranges

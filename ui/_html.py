@@ -43,8 +43,9 @@ def serves(profile: Profile) -> str:
 
 def progress(job: ExportJob) -> str:
     stage = "Cancelling after this step" if job.progress.cancelled else job.progress.stage
+    text = f"{job.request.preset.name}: {stage}... {job.elapsed_seconds:.0f} s"
     bar = f'<progress value="{job.progress.fraction:.2f}"></progress>'
-    return f'<div class="sd-engines-note">{escape(stage)}... {job.elapsed_seconds:.0f} s{bar}</div>'
+    return f'<div class="sd-engines-note">{escape(text)}{bar}</div>'
 
 
 def table(entries: Sequence[Engine | Unreadable]) -> str:

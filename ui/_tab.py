@@ -1,5 +1,6 @@
 """Lays the tab out, and wires its controls to `Actions`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
@@ -13,7 +14,6 @@ _INTRODUCTION = (
     'Pick a preset, click "Export Engine", then generate as always. One engine serves every checkpoint '
     "of the same kind as the selected one. Whatever it cannot do runs on PyTorch, as before."
 )
-_QUIET: dict[str, Any] = {"show_progress": "hidden", "api_name": False}
 _SCRIPT_ARGUMENT = "_js" if gr.__version__.startswith("3.") else "js"
 
 # Gradio tells a tab nothing when it is opened, which is when the last picture is news.
@@ -74,7 +74,8 @@ class _Tab:
                     self.boxes.append(gr.Number(label=f"{title}, {part}", min_width=100, interactive=True))
         with gr.Row():
             self.name = gr.Textbox(label="Name for these ranges", max_lines=1, scale=2)
-            self.save = gr.Button("Save as preset", elem_id="sd_engines_save")
+            self.save = gr.Button("Save as preset", min_width=100, elem_id="sd_engines_save")
+            self.forget = gr.Button("Remove preset", min_width=100, elem_id="sd_engines_forget")
 
     def _lay_out_engines(self) -> None:
         gr.HTML("<h3>Your engines</h3>")
@@ -83,39 +84,45 @@ class _Tab:
             self.doomed = _dropdown("Engine to delete", [], None, scale=4)
             self.delete = gr.Button("Delete", elem_id="sd_engines_delete")
             self.refresh = gr.Button("Refresh", elem_id="sd_engines_refresh")
-        self.deleted = gr.HTML(elem_id="sd_engines_deleted")
 
     def wire(self, actions: Actions, blocks: gr.Blocks, has_queue: bool) -> None:
         ranges = [self.static, *self.boxes]
-        overview: dict[str, Any] = {
-            "fn": actions.overview,
-            "outputs": [self.status, self.table, self.doomed],
-            **_QUIET,
-        }
-        show_preset: dict[str, Any] = {
-            "fn": actions.pick_preset,
-            "inputs": self.preset,
-            "outputs": [self.serves, *ranges],
-            **_QUIET,
-        }
+        overview = _event(actions.overview, [], [self.status, self.table, self.doomed])
+        show_preset = _event(actions.pick_preset, [self.preset], [self.serves, *ranges])
 
         blocks.load(**overview).then(**show_preset)
-        blocks.load(lambda: gr.update(choices=actions.preset_names()), None, self.preset, **_QUIET)
-        blocks.load(None, **{_SCRIPT_ARGUMENT: _REFRESH_WHEN_SHOWN}, **_QUIET)
+        blocks.load(**_event(lambda: gr.update(choices=actions.preset_names()), [], [self.preset]))
+        blocks.load(**_event(None, [], []), **{_SCRIPT_ARGUMENT: _REFRESH_WHEN_SHOWN})
         self.refresh.click(**overview).then(**show_preset)
+        self.delete.click(**_event(actions.delete, [self.doomed], [self.message])).then(**overview)
 
         self.preset.change(**show_preset)
         for control in ranges:
-            control.input(lambda: CUSTOM, None, self.preset, **_QUIET)
+            control.input(**_event(lambda: CUSTOM, [], [self.preset]))
         ends = [box for index, box in enumerate(self.boxes) if index % 3 != 1]
-        self.static.change(lambda on: [gr.update(visible=not on) for _ in ends], self.static, ends, **_QUIET)
-        self.save.click(actions.save_preset, [self.name, *ranges], [self.message, self.preset], **_QUIET)
+        self.static.change(
+            **_event(lambda on: [gr.update(visible=not on) for _ in ends], [self.static], ends)
+        )
+        self.save.click(**_event(actions.save_preset, [self.name, *ranges], [self.message, self.preset]))
+        self.forget.click(**_event(actions.remove_preset, [self.preset], [self.message, self.preset]))
 
         form = [self.preset, self.backend, self.precision, *ranges]
+        progress = [self.message, self.export, self.cancel]
         export = actions.export if has_queue else lambda *values: [*actions.export(*values)][-1]
-        self.export.click(export, form, [self.message, self.export, self.cancel], **_QUIET).then(**overview)
-        self.cancel.click(actions.cancel, queue=False, **_QUIET)
-        self.delete.click(actions.delete, self.doomed, self.deleted, **_QUIET).then(**overview)
+        self.export.click(**_event(export, form, progress)).then(**overview)
+        self.cancel.click(**_event(actions.cancel, [], []), queue=False)
+        if has_queue:
+            blocks.load(**_event(actions.rejoin, [], progress)).then(**overview)
+
+
+def _event(function: Callable[..., object] | None, inputs: list[Any], outputs: list[Any]) -> dict[str, Any]:
+    return {
+        "fn": function,
+        "inputs": inputs,
+        "outputs": outputs,
+        "show_progress": "hidden",
+        "api_name": False,
+    }
 
 
 def _dropdown(label: str, choices: list[str], value: str | None, scale: int = 1) -> gr.Dropdown:

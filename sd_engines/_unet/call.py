@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from .._errors import EngineError
@@ -36,7 +37,7 @@ class Call:
         batch, _, height, width = latent.shape
         _require("context", context, batch, "length", architecture.context_width)
 
-        if isinstance(timesteps, int | float):
+        if isinstance(timesteps, int | float | np.number):
             timesteps = torch.tensor(float(timesteps))
         if isinstance(timesteps, torch.Tensor):
             timesteps = timesteps.float()
@@ -47,7 +48,7 @@ class Call:
         if architecture.label_width is not None:
             _require("y", y, batch, architecture.label_width)
         elif y is not None:
-            raise EngineError(f"An {architecture.family} UNet takes no y. Leave it out.")
+            raise EngineError(f"This {architecture.family} UNet takes no y. Leave it out.")
 
         if control is None:
             return cls(latent, timesteps, context, y)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from .._errors import EngineError
-from .._weights.compare import require_shapes
+from .._weights.compare import shape_faults
 from .._weights.lazy import Shape
 from .architecture import Architecture, Block, Downsample, Layer, ResBlock, Transformer, Upsample
 
@@ -24,7 +24,11 @@ class Hints:
 
 def detect(shapes: Mapping[str, Shape], hints: Hints) -> Architecture:
     architecture = _Walk(shapes, hints).architecture()
-    require_shapes(shapes, architecture.weight_shapes, f"an {architecture.family} UNet")
+    if faults := shape_faults(shapes, architecture.weight_shapes):
+        raise EngineError(
+            f"The tensors do not fit the {architecture.family} UNet that they outline: {faults}. "
+            "Use a complete checkpoint with no added layers."
+        )
     norm_widths = {layer.channels for layer in architecture.layers} | {architecture.width}
     if architecture.width % 2 or any(channels % hints.norm_groups for channels in norm_widths):
         raise EngineError(

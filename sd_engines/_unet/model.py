@@ -45,6 +45,11 @@ def read_model(source: Source, like: Architecture | None = None) -> Model:
         hints = _hints_beside(path)
 
     weights = _unet_of(weights)
+    if weights.integers:
+        raise EngineError(
+            f"{len(weights.integers)} of the UNet's tensors, such as {min(weights.integers)}, hold integers. "
+            "Use a checkpoint in fp32, fp16, bf16 or fp8, not a quantised one."
+        )
     if hints is None and like is not None and weights.shapes == like.weight_shapes:
         return Model(like, weights)
     return Model(detect(weights.shapes, hints or Hints()), weights)
@@ -63,7 +68,7 @@ def read_module(unet: torch.nn.Module) -> Model:
 
 
 def _unet_of(weights: Weights) -> Weights:
-    for prefix in (_CHECKPOINT_PREFIX, "diffusion_model.", "unet.", ""):
+    for prefix in (_CHECKPOINT_PREFIX, "diffusion_model.", "unet.", "_orig_mod.", ""):
         part = weights.under(prefix)
         if "input_blocks.0.0.weight" in part or "time_embed.0.weight" in part:
             return part

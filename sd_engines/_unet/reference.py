@@ -27,8 +27,7 @@ class Reference:
 
     def computed_in(self, precision: Precision, call: Call) -> torch.Tensor:
         """What PyTorch gives in `precision`, whatever the weights are stored in, with no second copy."""
-        no_autocast = torch.autocast(call.latent.device.type, enabled=False)
-        with no_autocast, _without_tf32(), _RoundedLayers(precision.dtype):
+        with _without_tf32(), _RoundedLayers(precision.dtype):
             return self.run_widened(call)
 
 

@@ -20,7 +20,7 @@ def open_safetensors(path: Path) -> Weights:
             opened = path.stat()
             file = safetensors.safe_open(str(path), framework="pt")
         names = file.keys()
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        slices = {name: file.get_slice(name) for name in names}
     except OSError as error:
         cause = error.strerror or one_line(error)
         raise EngineError(f"Cannot read {path}: {cause}. Check the path and its permissions.") from error
@@ -37,7 +37,9 @@ def open_safetensors(path: Path) -> Weights:
         tensor: torch.Tensor = file.get_tensor(name)
         return tensor
 
-    return Weights(shapes, read)
+    shapes = {name: tuple(header.get_shape()) for name, header in slices.items()}
+    integers = {name for name, header in slices.items() if not header.get_dtype().startswith(("F", "BF"))}
+    return Weights(shapes, read, integers)
 
 
 def _is_rewritten(path: Path, opened: os.stat_result) -> bool:

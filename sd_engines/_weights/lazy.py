@@ -1,6 +1,6 @@
 """A mapping of names to tensors whose shapes are known before any tensor is read."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 
@@ -10,8 +10,12 @@ Shape = tuple[int, ...]
 
 
 class Weights(Mapping[str, torch.Tensor]):
-    def __init__(self, shapes: Mapping[str, Shape], read: Callable[[str], torch.Tensor]) -> None:
+    def __init__(
+        self, shapes: Mapping[str, Shape], read: Callable[[str], torch.Tensor], integers: Collection[str] = ()
+    ) -> None:
         self.shapes = shapes
+        self.integers = integers
+        """The names of the tensors that are not floating-point."""
         self._read = read
 
     @classmethod
@@ -26,12 +30,14 @@ class Weights(Mapping[str, torch.Tensor]):
             raise EngineError("The mapping holds no named torch tensors. Pass a model's state_dict().")
         if empty := next((name for name, tensor in kept.items() if tensor.is_meta), None):
             raise EngineError(f"{empty} is on the meta device and holds no values. Load the weights first.")
-        return cls({name: tuple(tensor.shape) for name, tensor in kept.items()}, kept.__getitem__)
+        shapes = {name: tuple(tensor.shape) for name, tensor in kept.items()}
+        return cls(shapes, kept.__getitem__, {name for name in kept if not kept[name].is_floating_point()})
 
     def renamed(self, old_names: Mapping[str, str]) -> "Weights":
         """The tensors that `old_names` lists as values, each under its key."""
         shapes = {new: self.shapes[old] for new, old in old_names.items()}
-        return Weights(shapes, lambda name: self._read(old_names[name]))
+        integers = {new for new, old in old_names.items() if old in self.integers}
+        return Weights(shapes, lambda name: self._read(old_names[name]), integers)
 
     def under(self, prefix: str) -> "Weights":
         return self.renamed({name.removeprefix(prefix): name for name in self if name.startswith(prefix)})

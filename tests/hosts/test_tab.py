@@ -2,6 +2,7 @@
 
 import pytest
 
+from sd_engines._presets import BUILT_IN, all_presets
 from tests import models
 from tests.browser import Tab, open_page
 
@@ -41,11 +42,15 @@ def test_a_user_saves_a_preset_cancels_exports_generates_and_deletes(tab, host, 
     with host.queue_lock:
         tab.part("export").click()
         tab.wait_for("message", "Waiting for the WebUI")
+        tab.page.reload()
+        tab.open()
+        tab.wait_for("message", "<i>Mine</i>: Waiting for the WebUI")
         tab.part("cancel").click()
-        tab.wait_for("message", "Cancelling")
-    tab.wait_for("message", "was cancelled")
+        tab.wait_for("message", "was cancelled")
     assert adapter.store.entries() == []
 
+    tab.choose("preset", "Mine")
+    tab.wait_for("serves", "64x64")
     tab.part("export").click()
     tab.wait_for("table", "<i>Mine</i>")
     (engine,) = adapter.store.engines()
@@ -53,10 +58,17 @@ def test_a_user_saves_a_preset_cancels_exports_generates_and_deletes(tab, host, 
 
     tab.page.locator(".tab-nav button", has_text="txt2img").click()
     host.sample([models.example(reference)[0]])
+    host.opts.sd_unet = "None"
     tab.open()
     tab.wait_for("status", f"The last picture ran on engine {engine.id}")
+    tab.wait_for("status", "Engines are switched off")
 
     tab.choose("engine_to_delete", engine.id)
     tab.part("delete").click()
     tab.wait_for("table", "No engines yet")
     assert adapter.store.entries() == []
+
+    tab.part("advanced").get_by_text("Advanced").click()
+    tab.part("forget").click()
+    tab.wait_for("serves", "256 to 4096")
+    assert len(all_presets(adapter.store)) == len(BUILT_IN)

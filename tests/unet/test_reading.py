@@ -87,6 +87,14 @@ def test_wrong_tensors_are_reported_by_kind_and_name():
     assert "1 missing (time_embed.2.bias); 1 unexpected (motion.weight)" in str(raised.value)
 
 
+def test_quantised_tensors_are_refused(tmp_path):
+    tensors = {name: x.to(torch.int8) for name, x in models.checkpoint_tensors(models.shared()).items()}
+    save_file(tensors, tmp_path / "int8.safetensors")
+    for source in (tensors, tmp_path / "int8.safetensors"):
+        with pytest.raises(EngineError, match="hold integers"):
+            read_model(source)
+
+
 def test_no_single_missing_tensor_goes_unnoticed():
     tensors = models.checkpoint_tensors(models.shared())
     for lost in list(tensors)[::3]:

@@ -38,6 +38,6 @@ def test_cancel_export_generate_delete(webui):
         tab.wait_for("status", f"The last picture ran on engine {engine['id']}")
         tab.choose("engine_to_delete", engine["id"])
         tab.part("delete").click()
-        tab.wait_for("deleted", "Deleted")
+        tab.wait_for("message", "Deleted")
     assert engine["id"] not in webui.stored_folders()
     assert webui.call("GET", "/sdapi/v1/options")["sd_unet"] == "Automatic"

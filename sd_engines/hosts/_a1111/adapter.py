@@ -131,6 +131,9 @@ class Adapter:
     def is_xl(self) -> bool:
         return bool(getattr(sd_models.model_data.sd_model, "is_sdxl", False))
 
+    def is_switched_on(self) -> bool:
+        return dropdown.current_choice() is not None
+
     def problem(self) -> str | None:
         try:
             open_backends("auto", with_index(devices.device))
