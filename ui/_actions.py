@@ -121,9 +121,8 @@ class Actions:
             if self._job is None or self._job.wait(0):
                 self._job = ExportJob(self._service, request)
             elif self._job.request != request:
-                raise EngineError(
-                    f'"{self._job.request.preset.name}" is being exported. Reload the page to watch or cancel it.'
-                )
+                name = self._job.request.preset.name
+                raise EngineError(f'"{name}" is being exported. Reload the page to watch or cancel it.')
             return self._job
 
     def _follow(self, job: ExportJob) -> Iterator[tuple[str, Update, Update]]:
@@ -135,7 +134,7 @@ class Actions:
         outcome = job.outcome
         if not isinstance(outcome, Engine):
             return _html.note(str(outcome), "plain" if isinstance(outcome, Cancelled) else "bad")
-        text = f"Exported {outcome.preset} for {outcome.family} in {job.elapsed_seconds:.0f} s. {verdict(outcome)}"
+        text = f"Exported {outcome.preset} for {outcome.family}. {verdict(outcome)}"
         if not self._service.is_switched_on():
             return _html.note(f"{text} {_SWITCHED_OFF}")
         if outcome.status == "ready":
