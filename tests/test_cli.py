@@ -1,4 +1,5 @@
 import json
+import operator
 import subprocess
 import sys
 
@@ -112,7 +113,9 @@ def test_bench_races_a_real_engine(run, checkpoint, engine_runs):
     result = run("bench", checkpoint, "--size", "72x64", "--batch", "3", "--rounds", "2", "--json")
     eager, engine = result["contenders"]
     assert [len(eager["seconds"]), len(engine["seconds"])] == [2, 2]
-    assert engine["speedup"] == pytest.approx(sum(eager["seconds"]) / sum(engine["seconds"]))
+    assert engine["speedup"] == pytest.approx(
+        sum(map(operator.truediv, eager["seconds"], engine["seconds"])) / 2
+    )
     assert 0 < result["error"] < 1e-4
     assert [run["latent"].shape for run in engine_runs] == [(3, 4, 8, 9)] * 4  # two for the self-check
     assert "Speed-up" in run("bench", "--layout", "small", "--size", "64", "--rounds", "1")

@@ -1,5 +1,6 @@
 """The benchmark's result as JSON and as a table."""
 
+import operator
 from statistics import median
 from typing import Any
 
@@ -9,7 +10,9 @@ from .measure import Result
 
 def bench_json(subject: str, result: Result) -> dict[str, Any]:
     recipe = result.engine.recipe
-    eager, engine = median(result.eager_seconds), median(result.engine_seconds)
+    eager = median(result.eager_seconds)
+    # Round by round, because a shared machine's own speed drifts.
+    speedups = list(map(operator.truediv, result.eager_seconds, result.engine_seconds))
     return {
         "model": subject,
         "family": result.engine.family,
@@ -19,7 +22,7 @@ def bench_json(subject: str, result: Result) -> dict[str, Any]:
         "unet_batch": result.shape.unet_batch,
         "contenders": [
             {"name": "eager", "seconds": result.eager_seconds, "speedup": 1.0},
-            {"name": recipe.backend, "seconds": result.engine_seconds, "speedup": eager / engine},
+            {"name": recipe.backend, "seconds": result.engine_seconds, "speedup": median(speedups)},
         ],
         "error": result.error,
         "export_seconds": result.export_seconds,
