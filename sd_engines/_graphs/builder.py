@@ -44,7 +44,7 @@ class GraphBuilder:
     def ints(self, *values: int) -> Value:
         return self._constant(list(values), "int64")
 
-    def floats(self, values: float | Sequence[float]) -> Value:
+    def floats(self, values: float | Sequence[Any]) -> Value:
         return self._constant(values, "float32")
 
     def op(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:

@@ -1,0 +1,85 @@
+"""A 3x3 convolution in fewer multiplications, by Winograd's minimal filtering.
+
+The image is cut into overlapping tiles. Tiles and filters are evaluated at a few points as polynomials,
+multiplied point by point, and interpolated back. For 4x4 output pixels that takes 36 products where the
+plain way takes 144. GPUs' libraries do this by themselves; ONNX Runtime's CPU kernels do not.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._graphs.builder import GraphBuilder, Value
+from .._weights.lazy import Shape
+
+# With the point at infinity, tile + 2 of them. Small ones of mixed size keep the rounding error low.
+_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
+_FEWEST_CHANNELS = 128  # below this, the transforms cost what the products save
+_SHARE_OF_WEIGHTS = 0.12
+
+
+def plan_tiles(weight_shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """The tile for each convolution's weight that is worth its memory.
+
+    A filter grows from 9 values to 16 or 36. The narrowest layers run on the largest images, so they save
+    the most for each value, and get the larger tile.
+    """
+    filters = {
+        name: shape
+        for name, shape in weight_shapes.items()
+        if shape[2:] == (3, 3) and min(shape[:2]) >= _FEWEST_CHANNELS
+    }
+    narrowest = min((shape[0] for shape in filters.values()), default=0)
+    room = _SHARE_OF_WEIGHTS * sum(map(math.prod, weight_shapes.values()))
+    tiles = {}
+    for name, (channels, in_channels, *_) in sorted(filters.items(), key=lambda item: item[1]):
+        tile = 4 if channels == narrowest else 2
+        room -= channels * in_channels * ((tile + 2) ** 2 - 9)
+        if room < 0 or channels > 2 * narrowest:
+            break
+        tiles[name] = tile
+    return tiles
+
+
+def winograd_conv(
+    graph: GraphBuilder, image: Value, weight: Value, channels: int, in_channels: int, tile: int
+) -> Value:
+    """With stride 1 and padding 1. The result is rounded up to whole tiles, for the caller to crop."""
+    span = tile + 2
+    points = span * span
+    to_pixels, of_filter, of_image = (np.kron(matrix, matrix) for matrix in _transforms(tile))
+
+    def reshape(x: Value, *shape: int) -> Value:
+        return graph.op("Reshape", x, graph.ints(*shape))
+
+    # These nodes depend on the weight alone, so a session that holds it as a constant runs them once.
+    filters = graph.op("Gemm", graph.floats(of_filter.tolist()), reshape(weight, -1, 9), transB=1)
+    filters = reshape(filters, points, channels, in_channels)
+
+    planes = graph.op(
+        "Reshape", image, graph.op("Concat", graph.ints(-1, 1), graph.op("Shape", image, start=2), axis=0)
+    )
+    evaluate = graph.floats(of_image.reshape(points, 1, span, span).tolist())
+    tiles = graph.op("Conv", planes, evaluate, strides=[tile, tile], pads=[1, 1, tile, tile])
+    grid = graph.op("Shape", tiles, start=2)
+    tiles = graph.op("Reshape", tiles, graph.op("Concat", graph.ints(-1, in_channels, points), grid, axis=0))
+    tiles = graph.op("Transpose", reshape(tiles, 0, 0, 0, -1), perm=[0, 2, 1, 3])
+
+    products = graph.op("MatMul", filters, tiles)  # [batch, points, channels, tiles]
+    pixels = graph.op("MatMul", graph.floats(to_pixels.tolist()), reshape(products, 0, 0, -1))
+    pixels = graph.op(
+        "Reshape", pixels, graph.op("Concat", graph.ints(0, tile * tile * channels), grid, axis=0)
+    )
+    return graph.op("DepthToSpace", pixels, blocksize=tile)
+
+
+def _transforms(tile: int) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
+    """In one dimension: points to output pixels, a filter to points, and input pixels to points."""
+
+    def evaluation(terms: int) -> NDArray[np.float64]:
+        at_infinity = np.eye(terms)[-1]
+        return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), at_infinity])
+
+    return evaluation(tile).T, evaluation(3), np.linalg.inv(evaluation(tile + 2)).T

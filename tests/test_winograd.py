@@ -1,0 +1,53 @@
+import math
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch.nn import functional
+
+import sd_engines
+from sd_engines._graphs.builder import GraphBuilder
+from sd_engines._precision import Precision
+from sd_engines._unet.layouts import LAYOUTS
+from sd_engines.ort_backend._winograd import plan_tiles, winograd_conv
+from tests import models
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+def test_it_is_a_convolution_at_every_remainder(tile):
+    graph = GraphBuilder()
+    inputs = (
+        graph.input("x", Precision.FP32, ["b", 5, "h", "w"]),
+        graph.input("w", Precision.FP32, [7, 5, 3, 3]),
+    )
+    model = graph.finish({"y": (winograd_conv(graph, *inputs, 7, 5, tile), [None] * 4)}, Precision.FP32)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+
+    torch.manual_seed(0)
+    weight = torch.randn(7, 5, 3, 3)
+    for batch, height, width in ((1, 1, 1), (2, 8, 5), (3, 6, 11)):
+        image = torch.randn(batch, 5, height, width)
+        (result,) = session.run(None, {"x": image.numpy(), "w": weight.numpy()})
+        expected = functional.conv2d(image, weight, padding=1)
+        assert models.error(torch.from_numpy(result)[..., :height, :width], expected) < 1e-5
+
+
+def test_a_unet_wide_enough_for_it_matches_diffusers(store):
+    reference = models.build(block_out_channels=(128, 256))
+    arguments, expected = models.example(reference, height=9, width=6)
+    assert (
+        models.error(sd_engines.load_unet(reference.state_dict(), store=store.root)(*arguments), expected)
+        < 1e-4
+    )
+    graph = onnx.load(store.engines()[0].folder / "model.onnx").graph
+    assert any(node.op_type == "DepthToSpace" for node in graph.node)
+
+
+@pytest.mark.parametrize("layout", ["sd15", "sdxl"])
+def test_the_two_largest_levels_get_it_for_a_tenth_more_weights(layout):
+    architecture = LAYOUTS[layout].architecture()
+    shapes, tiles = architecture.weight_shapes, plan_tiles(architecture.weight_shapes)
+    assert {(shapes[name][0], tile) for name, tile in tiles.items()} == {(320, 4), (640, 2)}
+    added = sum(math.prod(shapes[name][:2]) * ((tile + 2) ** 2 - 9) for name, tile in tiles.items())
+    assert added < 0.11 * architecture.parameter_count
