@@ -7,6 +7,7 @@ plain way takes 144. GPUs' libraries do this by themselves; ONNX Runtime's CPU k
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,10 +76,10 @@ def winograd_conv(
     return graph.op("DepthToSpace", pixels, blocksize=tile)
 
 
-def _transforms(tile: int) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
+def _transforms(tile: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """In one dimension: points to output pixels, a filter to points, and input pixels to points."""
 
-    def evaluation(terms: int) -> NDArray[np.float64]:
+    def evaluation(terms: int) -> NDArray[Any]:
         at_infinity = np.eye(terms)[-1]
         return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), at_infinity])
 
