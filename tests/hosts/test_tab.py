@@ -17,7 +17,9 @@ def tab(host, unet):
             gr.Textbox()
         with gr.Tab(title):
             blocks.render()
-    _, url, _ = demo.queue().launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True)
+    # As the WebUI does. Gradio 3 would otherwise run one event at a time, and an export would block the page.
+    demo.queue(**{"concurrency_count": 64} if gr.__version__.startswith("3.") else {})
+    _, url, _ = demo.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True)
     with open_page(url.rstrip("/")) as page:
         yield Tab(page)
     demo.close()
