@@ -17,7 +17,7 @@ from ._store import is_intact
 from ._unet.architecture import Upsampling
 from ._unet.call import Call
 from ._unet.model import Model
-from ._unet.reference import Reference, diffusers_module, diffusers_reference
+from ._unet.reference import Reference, diffusers_module, diffusers_reference, reference_dtype
 
 ReferenceFor = Callable[[Model, torch.device, Precision], Reference]
 """Raises `Unchecked` when there is no PyTorch module to compare with."""
@@ -25,7 +25,7 @@ ReferenceFor = Callable[[Model, torch.device, Precision], Reference]
 
 def _diffusers(model: Model, device: torch.device, precision: Precision) -> Reference:
     try:
-        dtype = torch.float32 if device.type == "cpu" else precision.dtype
+        dtype = reference_dtype(device, precision)
         with torch_memory_errors():
             return diffusers_reference(diffusers_module(model, device, dtype))
     except EngineError as error:

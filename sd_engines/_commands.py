@@ -61,9 +61,9 @@ def list_command(store: str | None, as_json: bool) -> int:
         print(f"There are no engines in {engines.root}. Make one with `sd-engines export MODEL`.")
     else:
         _print_table([COLUMNS, *map(to_row, entries)])
-        for entry in map(to_json, entries):
-            if entry["status"] != "ready":
-                print(f"{entry['id']}: {entry['note']}")
+        for entry in entries:
+            if entry.status != "ready":
+                print(f"{entry.id}: {verdict(entry)}")
     return 0
 
 

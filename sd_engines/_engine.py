@@ -177,3 +177,7 @@ class Unreadable:
     @property
     def id(self) -> str:
         return self.folder.name
+
+    @property
+    def status(self) -> str:
+        return "unreadable"

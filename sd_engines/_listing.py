@@ -14,7 +14,7 @@ def to_json(entry: Engine | Unreadable) -> dict[str, Any]:
     known: dict[str, Any] = {"id": entry.id, "path": str(entry.folder), "note": verdict(entry)}
     if isinstance(entry, Engine):
         known |= entry.manifest() | {"label": entry.label, "size_bytes": entry.size_bytes}
-    known["status"] = _status(entry)
+    known["status"] = entry.status
     keys = (
         *("id", "path", "label", "kind", "family", "architecture", "preset", "profile", "backend"),
         *("backend_version", "device", "precision", "size_bytes", "status", "note", "check"),
@@ -25,7 +25,7 @@ def to_json(entry: Engine | Unreadable) -> dict[str, Any]:
 def to_row(entry: Engine | Unreadable) -> tuple[str, ...]:
     """One cell for each of `COLUMNS`."""
     if isinstance(entry, Unreadable):
-        return (entry.id, *["-"] * (len(COLUMNS) - 2), _status(entry))
+        return (entry.id, *["-"] * (len(COLUMNS) - 2), entry.status)
     recipe, check = entry.recipe, entry.check
     backend = BACKENDS[recipe.backend].title if recipe.backend in BACKENDS else recipe.backend
     return (
@@ -63,7 +63,3 @@ def size_text(size_bytes: float) -> str:
     if size_bytes >= 1e9:
         return f"{size_bytes / 1e9:.2f} GB"
     return f"{size_bytes / 1e6:.1f} MB"
-
-
-def _status(entry: Engine | Unreadable) -> str:
-    return entry.status if isinstance(entry, Engine) else "unreadable"

@@ -52,7 +52,7 @@ def table(entries: Sequence[Engine | Unreadable]) -> str:
     if not entries:
         return note('No engines yet. Pick a preset and click "Export Engine".')
     rows = "".join(_row("td", to_row(entry)) for entry in entries)
-    troubles = (entry for entry in entries if isinstance(entry, Unreadable) or entry.status != "ready")
+    troubles = (entry for entry in entries if entry.status != "ready")
     notes = "".join(f"<p><b>{escape(entry.id)}</b>: {escape(verdict(entry))}</p>" for entry in troubles)
     return f'<div class="sd-engines-table"><table>{_row("th", COLUMNS)}{rows}</table></div>{_LEGEND}{notes}'
 

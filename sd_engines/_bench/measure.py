@@ -22,7 +22,7 @@ from .._progress import Progress
 from .._store import Store
 from .._unet.call import Call
 from .._unet.model import Model
-from .._unet.reference import diffusers_module, diffusers_reference
+from .._unet.reference import diffusers_module, diffusers_reference, reference_dtype
 from .._weights.lazy import Weights
 from ..hosts._watch import LayerWatch, WeightWatch
 
@@ -58,7 +58,7 @@ def run_bench(
         progress.report(0, "Reading the weights")
         binding = _TimedBinding(model, device, request.backend)
         precision = request.precision or binding.usual_precision
-        dtype = torch.float32 if device.type == "cpu" else precision.dtype
+        dtype = reference_dtype(device, precision)
         # As in a WebUI: the weights are in memory, and both sides work from the same tensors.
         tensors = {name: tensor.to(device, dtype, copy=True) for name, tensor in model.weights.items()}
         binding.set_weights(Model(model.architecture, Weights.of(tensors)))

@@ -31,6 +31,11 @@ class Reference:
             return self.run_widened(call)
 
 
+def reference_dtype(device: torch.device, precision: Precision) -> torch.dtype:
+    """What PyTorch runs in beside an engine of `precision`. On a CPU, that is always fp32."""
+    return torch.float32 if device.type == "cpu" else precision.dtype
+
+
 def diffusers_module(model: Model, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
     """diffusers' module around the model's tensors, which it shares where they need no conversion."""
     try:
