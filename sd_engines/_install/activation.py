@@ -34,6 +34,10 @@ def activate() -> None:
         sys.meta_path.insert(0, _PrivateFinder(folders))
 
 
+def is_active() -> bool:
+    return any(isinstance(finder, _PrivateFinder) for finder in sys.meta_path)
+
+
 def failure() -> str | None:
     """Why the install failed or did not take effect, and the remedy. None if all is well."""
     record = read_record()
