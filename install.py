@@ -1,4 +1,4 @@
-"""Run by the WebUI's launcher at every start: brings onnx and ONNX Runtime where the host lacks them."""
+"""Run by the WebUI's launcher at every start: brings the runtimes that the host lacks."""
 
 import sys
 from pathlib import Path
@@ -9,4 +9,4 @@ if __name__ == "__main__":
 
     from sd_engines._install.installer import main
 
-    main()
+    sys.exit(main(sys.argv[1:]))

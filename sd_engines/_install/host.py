@@ -1,9 +1,10 @@
 """The facts about the host that decide which wheels fit, found without importing torch."""
 
 import ctypes
+import platform
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +16,7 @@ class Host:
     cuda_major: int | None  # of torch's build; None for CPU, ROCm and macOS builds
     has_nvidia_driver: bool
     libraries: frozenset[str]  # names of the files in torch's library folders
+    machine: str = field(default_factory=lambda: platform.machine().lower())
 
 
 def inspect_host() -> Host:

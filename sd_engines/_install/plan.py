@@ -1,10 +1,10 @@
 """Which wheels fit a host. Tables and pure functions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from .editions import TensorRT, fit_tensorrt
 from .host import Host
-
-FLAVOUR_VARIABLE = "SD_ENGINES_RUNTIME"
+from .settings import FLAVOUR_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Library:
 class Plan:
     packages: tuple[Package, ...]
     libraries: tuple[Library, ...] = ()  # in the order in which they must load
-    problem: str | None = None  # why this is the CPU's plan, when a GPU's was wanted
+    problem: str | None = None  # why this is less than what was wanted
+    tensorrt: TensorRT | None = None
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,22 @@ _CUDA_BUILDS = {
 }
 
 
-def make_plan(host: Host, flavour: str = "auto") -> Plan:
+def make_plan(host: Host, flavour: str = "auto", tensorrt: str = "auto") -> Plan:
     """What `host` needs. A flavour that cannot be had gives the CPU's plan, with the reason."""
     if flavour == "auto":
         flavour = _best_flavour(host)
+    plan = _onnx_runtime_plan(host, flavour)
+    if tensorrt == "off" or (tensorrt == "auto" and flavour != "cuda"):
+        return plan
+    fit = fit_tensorrt(host, tensorrt)
+    if isinstance(fit, TensorRT):
+        return replace(plan, tensorrt=fit)
+    if tensorrt == "auto":  # nobody asked for it
+        return plan
+    return replace(plan, problem=" ".join(filter(None, [plan.problem, fit])))
+
+
+def _onnx_runtime_plan(host: Host, flavour: str) -> Plan:
     if flavour == "cpu":
         return _cpu_plan(host)
     if flavour == "cuda":
@@ -92,7 +105,7 @@ def _best_flavour(host: Host) -> str:
 
 def _cpu_plan(host: Host, problem: str | None = None) -> Plan:
     if problem:
-        problem += " Until then engines run on the CPU only."
+        problem += " Until then ONNX Runtime runs on the CPU only."
     return Plan((_onnx(host), _runtime("onnxruntime", ">=1.19", "CPU")), problem=problem)
 
 

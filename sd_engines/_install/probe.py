@@ -24,9 +24,9 @@ print("\\n" + module.__version__, *getattr(module, "get_available_providers", li
 """
 
 
-def find_fault(package: Package, folder: Path | None = None) -> str | None:
-    """Why the copy in `folder`, or else the host's, cannot serve. None if it can."""
-    command = [sys.executable, "-c", _SCRIPT, package.module, *([str(folder)] if folder else [])]
+def find_fault(package: Package, *folders: Path) -> str | None:
+    """Why the copy in `folders`, or else the host's, cannot serve. None if it can."""
+    command = [sys.executable, "-c", _SCRIPT, package.module, *map(str, folders)]
     try:
         result = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_TIME_LIMIT_S

@@ -8,9 +8,10 @@ import sysconfig
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+EXTENSION_FOLDER = Path(__file__).resolve().parents[2]
 # Wheels are bound to a Python and a platform, and several WebUIs may link to one checkout.
 PRIVATE_FOLDER = (
-    Path(__file__).resolve().parents[2]
+    EXTENSION_FOLDER
     / ".runtime"
     / f"py{sys.version_info.major}{sys.version_info.minor}-{sysconfig.get_platform()}"
 )
@@ -25,6 +26,7 @@ class Record:
     libraries: list[str] = field(default_factory=list)  # folders, in the order in which they must load
     failure: str | None = None
     retry_at_s: float | None = None  # since the epoch; None if trying again cannot help
+    settings: dict[str, str] = field(default_factory=dict)  # environment variable -> value
 
 
 def short_hash(text: str) -> str:

@@ -12,19 +12,21 @@ from shutil import which
 from .._errors import EngineError, one_line
 from .record import short_hash
 
-_STALL_LIMIT_S = 20
+_STALL_LIMIT_S = "20"
 
 
 def folder_name(requirement: str) -> str:
     return f"{re.split('[<=>]', requirement)[0]}-{short_hash(requirement)}"
 
 
-def install_wheel(requirement: str, folder: Path) -> None:
+def install_wheel(requirement: str, folder: Path, *, binary_only: bool = True, replace: bool = False) -> None:
     """Install `requirement`, without its dependencies, as `folder`, which appears whole or not at all."""
     # Short names, because onnx's deepest files come close to Windows' limit of 260 characters.
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix="~") as scratch:
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix="~", ignore_cleanup_errors=True) as scratch:
         target = Path(scratch, "w")
-        command = [*_install_command(), "--no-deps", "--only-binary", ":all:", "--target", str(target)]
+        command = [*_install_command(), "--no-deps", "--target", str(target)]
+        if binary_only:
+            command += ["--only-binary", ":all:"]
         if index_url := os.environ.get("INDEX_URL"):
             command += ["--index-url", index_url]
         result = subprocess.run([*command, requirement], capture_output=True, text=True, errors="replace")
@@ -33,20 +35,36 @@ def install_wheel(requirement: str, folder: Path) -> None:
                 f"Could not install {requirement}: {_cause(result.stderr)}. "
                 "Check the network, the free disk space and, if you use a mirror, INDEX_URL."
             )
+        if replace and folder.exists():
+            _move_aside(folder, Path(scratch, "o"))
         if not folder.exists():  # another WebUI may have been quicker
             target.rename(folder)
 
 
-def _install_command() -> list[str]:
+def pip_install() -> list[str] | None:
+    """The start of the command that installs for this Python. None where there is neither pip nor uv."""
     if find_spec("pip"):
+        return [sys.executable, "-m", "pip", "install"]
+    uv = which("uv", path=Path(sys.executable).parent) or which("uv")
+    return [uv, "pip", "install", "--python", sys.executable] if uv else None
+
+
+def _install_command() -> list[str]:
+    command = pip_install()
+    if command is None:
+        raise EngineError(f'The WebUI\'s Python has neither pip nor uv. Run: "{sys.executable}" -m ensurepip')
+    if command[0] == sys.executable:
         # By default pip keeps an offline user waiting through five retries. "user = true" in a pip
         # configuration would conflict with --target.
-        patience = ["--retries", "1", "--timeout", str(_STALL_LIMIT_S)]
-        return [sys.executable, "-m", "pip", "install", "--no-user", "--disable-pip-version-check", *patience]
-    uv = which("uv", path=Path(sys.executable).parent) or which("uv")
-    if uv:
-        return [uv, "pip", "install", "--python", sys.executable]
-    raise EngineError(f'The WebUI\'s Python has neither pip nor uv. Run: "{sys.executable}" -m ensurepip')
+        command += ["--no-user", "--disable-pip-version-check", "--retries", "1", "--timeout", _STALL_LIMIT_S]
+    return command
+
+
+def _move_aside(folder: Path, target: Path) -> None:
+    try:
+        folder.rename(target)
+    except PermissionError as error:  # as on Windows, while a process has one of its libraries loaded
+        raise EngineError(f"Could not replace {folder}: {one_line(error)}. Stop the WebUI first.") from error
 
 
 def _cause(log: str) -> str:

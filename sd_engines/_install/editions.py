@@ -1,0 +1,55 @@
+"""The two editions of TensorRT, and which one fits a host. Tables and pure functions."""
+
+from dataclasses import dataclass
+
+from .host import Host
+from .settings import TENSORRT_VARIABLE
+
+
+@dataclass(frozen=True)
+class Edition:
+    title: str
+    module: str  # NVIDIA's front package; the code is in `<module>_bindings` and `<module>_libs`
+    version: str  # exact, since bindings fit only the libraries of their own build
+    accepts: str  # the versions that a copy in the host may have
+    pythons: range  # the minor versions of Python 3 that have a wheel
+    has_libs_wheel: bool  # or else a stub, whose build step downloads the wheel from NVIDIA
+
+
+RTX = Edition("TensorRT-RTX", "tensorrt_rtx", "1.7.1.116", ">=1.7,<2", range(10, 15), has_libs_wheel=True)
+CLASSIC = Edition("TensorRT", "tensorrt", "10.16.1.11", ">=10.16,<12", range(10, 14), has_libs_wheel=False)
+EDITIONS = {"auto": (RTX, CLASSIC), "rtx": (RTX,), "classic": (CLASSIC,), "off": ()}
+"""What each setting allows. The first is the one to install."""
+
+_SYSTEMS = {
+    12: {("linux", "x86_64"), ("win32", "amd64")},
+    13: {("linux", "x86_64"), ("win32", "amd64"), ("linux", "aarch64")},
+}
+
+
+@dataclass(frozen=True)
+class TensorRT:
+    edition: Edition
+    cuda_major: int
+
+    def requirement(self, part: str) -> str:
+        """For the "libs" or the "bindings"."""
+        return f"{self.edition.module.replace('_', '-')}-cu{self.cuda_major}-{part}=={self.edition.version}"
+
+
+def fit_tensorrt(host: Host, setting: str) -> TensorRT | str:
+    """The TensorRT for `host`, or why there is none."""
+    if setting not in EDITIONS:
+        return f"{TENSORRT_VARIABLE} is {setting!r}. Set it to auto, rtx, classic or off."
+    if setting == "off":
+        return f"{TENSORRT_VARIABLE} is off."
+    if setting == "auto" and host.cuda_major not in _SYSTEMS:
+        return "TensorRT needs a torch built for CUDA 12 or 13."
+    # Asked for by name, it comes even beside another torch: it has a CUDA runtime of its own.
+    edition, cuda_major = EDITIONS[setting][0], 13 if host.cuda_major == 13 else 12
+    if (host.platform, host.machine) not in _SYSTEMS[cuda_major] or host.python[1] not in edition.pythons:
+        return (
+            f"{edition.title} has no wheel for CUDA {cuda_major} and Python 3.{host.python[1]} on "
+            f"{host.platform} {host.machine}. Set {TENSORRT_VARIABLE} to off to do without it."
+        )
+    return TensorRT(edition, cuda_major)
