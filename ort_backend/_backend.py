@@ -1,4 +1,4 @@
-"""Builds and loads ONNX Runtime engines. Such an engine is just its graph."""
+"""Builds and loads ONNX Runtime engines. Such an engine is its graph, and if baked a file of weights."""
 
 from collections.abc import Hashable
 from pathlib import Path
@@ -7,11 +7,12 @@ import onnxruntime
 import torch
 
 from .._backends import Runner
-from .._engine import Engine, Recipe
+from .._engine import Engine, Recipe, WeightMode
+from .._graphs.baking import write_baked
 from .._precision import Precision
 from .._progress import Progress
-from .._unet.architecture import Architecture
 from .._unet.graph import write_unet
+from .._unet.model import Model
 from ._layers import FusedLayers
 from ._providers import open_provider
 from ._runner import OrtRunner
@@ -21,7 +22,9 @@ _GRAPH_FILE = "model.onnx"
 
 class OrtBackend:
     name = "ort"
+    target: str | None = None
     graph_version = 1
+    weight_modes: tuple[WeightMode, ...] = (WeightMode.INPUTS, WeightMode.BAKED)
     precisions: tuple[Precision, ...] = (Precision.FP32, Precision.FP16)
 
     def __init__(self, device: torch.device) -> None:
@@ -29,15 +32,20 @@ class OrtBackend:
         self.device = self._provider.kind
         self.version: str = onnxruntime.__version__
 
-    def build(self, architecture: Architecture, recipe: Recipe, folder: Path, progress: Progress) -> None:
+    def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
         progress.report(0.1, "Writing the graph")
-        layers = FusedLayers(architecture.weight_shapes, recipe.precision, recipe.device)
-        graph = write_unet(architecture, layers, recipe.upsampling)
-        (folder / _GRAPH_FILE).write_bytes(graph.SerializeToString())
+        layers = FusedLayers(model.architecture.weight_shapes, recipe.precision, recipe.device)
+        graph = write_unet(model.architecture, layers, recipe.upsampling)
+        if recipe.weights is WeightMode.BAKED:
+            write_baked(graph, model.weights, folder / _GRAPH_FILE, progress)
+        else:
+            (folder / _GRAPH_FILE).write_bytes(graph.SerializeToString())
 
     def load(self, engine: Engine) -> Runner:
-        return OrtRunner((engine.folder / _GRAPH_FILE).read_bytes(), self._provider)
+        return OrtRunner(engine.folder / _GRAPH_FILE, self._provider)
 
     def runner_key(self, engine: Engine) -> Hashable:
+        if engine.recipe.weights is WeightMode.BAKED:
+            return engine.folder, engine.files
         # The graph is dynamic in every axis, so engines that differ only in their profile are one file.
         return engine.files

@@ -49,8 +49,9 @@ class Provider:
         return options
 
     def open_session(
-        self, graph: bytes, options: onnxruntime.SessionOptions, exact_fp32: bool = False
+        self, graph: bytes | str, options: onnxruntime.SessionOptions, exact_fp32: bool = False
     ) -> onnxruntime.InferenceSession:
+        """`graph` is a path if it has files beside it."""
         name = _NAMES[self.kind]
         # A provider that fails to load or to run hands over to the CPU with no more than a log line.
         # Older releases know no `enable_fallback`, and none applies it to a library that does not load.

@@ -1,22 +1,26 @@
 """What a back end must do, and how one is found."""
 
 import importlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple, Protocol
 
 import torch
 
-from ._engine import Engine, Recipe
+from ._engine import Engine, Recipe, WeightMode
 from ._errors import EngineError, one_line
 from ._precision import Precision
 from ._progress import Progress
-from ._unet.architecture import Architecture
+from ._unet.model import Model
 from ._weights.lazy import Weights
 
 
 class Runner(Protocol):
     """An engine on a device. It raises `OutOfMemory` or `EngineError`, never its runtime's own errors."""
+
+    def copied(self, weights: Weights) -> Collection[str]:
+        """The weights that it would not read in place. Until `bind`, it holds no copy of any."""
 
     def bind(self, weights: Weights) -> None:
         """Takes these weights for all later runs, in place of any earlier ones."""
@@ -25,40 +29,54 @@ class Runner(Protocol):
         """Takes inputs of any float type, layout and device, and returns a tensor of the caller's own."""
 
     def trim(self) -> None:
-        """Gives back what the next run can quickly make again: scratch memory and converted weights."""
+        """Gives back its scratch memory."""
+
+    def unbind(self) -> None:
+        """Gives back its scratch memory and its copies of weights. It can be bound again."""
 
     def close(self) -> None:
         """Gives all memory back."""
 
 
-class Backend(Protocol):
-    """A runtime that is known to work on one torch device."""
+class Builder(Protocol):
+    """A runtime that can build engines here, though perhaps not run them."""
 
     name: str
     version: str
     device: str
     """The kind of processor that its engines are built for: "cpu", "cuda" or "directml"."""
+    target: str | None
+    """The GPU that its engines are compiled for, if they are. They then need this `version` too."""
     graph_version: int
     precisions: tuple[Precision, ...]
+    weight_modes: tuple[WeightMode, ...]
 
-    def build(self, architecture: Architecture, recipe: Recipe, folder: Path, progress: Progress) -> None:
-        """Writes the engine's files into `folder`."""
+    def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
+        """Writes the engine's files into `folder`. Only a baked engine depends on the model's weights."""
+
+
+class Backend(Builder, Protocol):
+    """A runtime that is known to work on one torch device."""
 
     def load(self, engine: Engine) -> Runner: ...
 
     def runner_key(self, engine: Engine) -> Hashable:
-        """Engines with equal keys can use one runner, so that changing between them costs nothing."""
+        """Engines with equal keys can use one runner, so that changing between them costs nothing.
+
+        A runner that goes on using its engine's folder has that folder in its key.
+        """
 
 
 class Registration(NamedTuple):
     title: str
     package: str
     """Has `open_backend(device) -> Backend`."""
-    remedy: str
+    needs_gpu: bool = False
 
 
 BACKENDS = {
-    "ort": Registration("ONNX Runtime", "sd_engines.ort_backend", "pip install onnx onnxruntime"),
+    "trt": Registration("TensorRT", "sd_engines.trt_backend", needs_gpu=True),
+    "ort": Registration("ONNX Runtime", "sd_engines.ort_backend"),
 }
 """In the order in which "auto" tries them."""
 
@@ -67,9 +85,7 @@ def backend_names(choice: str) -> list[str]:
     if choice == "auto":
         return list(BACKENDS)
     if choice not in BACKENDS:
-        raise EngineError(
-            f"There is no back end {choice!r} in this release. Use auto or {', '.join(BACKENDS)}."
-        )
+        raise EngineError(f"There is no back end {choice!r}. Use auto, {' or '.join(BACKENDS)}.")
     return [choice]
 
 
@@ -78,21 +94,26 @@ def open_backends(choice: str, device: torch.device) -> list[Backend]:
     backends, problems = [], []
     for name in backend_names(choice):
         try:
-            backends.append(_open(BACKENDS[name], device))
+            backends.append(_package(name).open_backend(device))
         except EngineError as error:
-            problems.append(str(error))
+            if choice == name or device.type == "cuda" or not BACKENDS[name].needs_gpu:
+                problems.append(str(error))
     if not backends:
         raise EngineError(" ".join(problems))
     return backends
 
 
-def _open(registration: Registration, device: torch.device) -> Backend:
+def open_builder(gpu_arch: int) -> Builder:
+    """Builds for a GPU that this machine need not have."""
+    builder: Builder = _package("trt").open_builder(gpu_arch)
+    return builder
+
+
+def _package(name: str) -> ModuleType:
     try:
-        package = importlib.import_module(registration.package)
+        return importlib.import_module(BACKENDS[name].package)
     except Exception as error:  # a broken native package can raise anything
         raise EngineError(
-            f"{registration.title} does not import: {one_line(error)}. "
-            f"Restart the WebUI so that its installer runs; elsewhere, run `{registration.remedy}`."
+            f"{BACKENDS[name].title} does not import: {one_line(error)}. "
+            "Restart the WebUI so that its installer runs; elsewhere, run `sd-engines doctor`."
         ) from error
-    backend: Backend = package.open_backend(device)
-    return backend

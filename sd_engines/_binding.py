@@ -1,7 +1,9 @@
 """A model on a device: its weights, its PyTorch reference, and the one runner that may hold memory."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 
@@ -9,18 +11,30 @@ from ._backends import Backend, Runner, open_backends
 from ._check import Unchecked, compare, machine
 from ._engine import Engine
 from ._errors import EngineError
-from ._machine import torch_memory_errors, with_index
+from ._machine import has_own_memory, torch_memory_errors, with_index
 from ._precision import Precision
 from ._profiles import CallShape
 from ._progress import Progress
+from ._staleness import marked_if_stale
 from ._store import is_intact
 from ._unet.architecture import Upsampling
 from ._unet.call import Call
 from ._unet.model import Model
 from ._unet.reference import Reference, diffusers_module, diffusers_reference, reference_dtype
 
+MOST_COPIED = 0.3
+"""The share of the weights that may be on a GPU twice."""
+
 ReferenceFor = Callable[[Model, torch.device, Precision], Reference]
 """Raises `Unchecked` when there is no PyTorch module to compare with."""
+
+
+class Parking(Protocol):
+    """Moves a host's weights off the GPU while an engine has copies of them there."""
+
+    def park(self, names: Collection[str]) -> None: ...
+
+    def bring_back(self) -> None: ...
 
 
 def _diffusers(model: Model, device: torch.device, precision: Precision) -> Reference:
@@ -42,14 +56,18 @@ class Binding:
         backend: str = "auto",
         upsampling: Upsampling = Upsampling.CROP_FIRST,
         reference_for: ReferenceFor = _diffusers,
+        parking: Parking | None = None,
     ) -> None:
         self.model = model
         self.device = with_index(device)
         self.upsampling = upsampling
         self.backends = {each.name: each for each in open_backends(backend, self.device)}
-        self._reference_for = reference_for
+        self.reference_for = reference_for
+        self._parking = parking
         self._runner: Runner | None = None
         self._is_bound = False
+        self.holds_a_copy = False
+        """Whether the runner has more of the weights on the GPU than may stay there beside PyTorch's."""
         self.loaded_key: Hashable = None
 
     @property
@@ -73,6 +91,7 @@ class Binding:
             self._runner = self.backends[engine.recipe.backend].load(engine)
             self.loaded_key = self.key(engine)
         if not self._is_bound:
+            self._make_room(self._runner)
             self._runner.bind(self.model.weights)
             self._is_bound = True
         return self._runner
@@ -87,26 +106,58 @@ class Binding:
         if self._runner is not None:
             self._runner.trim()
 
+    def unbind(self) -> None:
+        """The engine stays loaded without weights, and the host's are where they were."""
+        if self._runner is not None:
+            self._runner.unbind()
+        self._is_bound = self.holds_a_copy = False
+        if self._parking is not None:
+            self._parking.bring_back()
+
+    def give_way(self) -> None:
+        """PyTorch is about to run the model."""
+        if self.holds_a_copy:
+            self.unbind()
+
     def unload(self) -> None:
-        runner, self._runner, self._is_bound, self.loaded_key = self._runner, None, False, None
+        runner, self._runner, self.loaded_key = self._runner, None, None
         if runner is not None:
             runner.close()
+        self.unbind()
 
     def as_seen_here(self, engine: Engine) -> Engine:
-        """The engine without a check that was made on another machine."""
-        backend = self.backends.get(engine.recipe.backend)
-        if backend and engine.check and engine.check.machine != machine(backend, self.device):
-            return replace(engine, check=None)
-        return engine
+        """The engine without a check that was made on another machine, and marked if it cannot load."""
+        if (backend := self.backends.get(engine.recipe.backend)) is None:
+            return engine
+        if engine.check and engine.check.machine != machine(backend, self.device):
+            engine = replace(engine, check=None)
+        return marked_if_stale(engine, backend)
 
     def checked(self, engine: Engine, shape: CallShape, progress: Progress) -> Engine:
         """The engine with a fresh self-check, or with the reason why there is none."""
         precision = engine.recipe.precision
         here = machine(self.backends[engine.recipe.backend], self.device)
+        self.give_way()
+        self.trim()
         try:
-            reference = self._reference_for(self.model, self.device, precision)
-            call = Call.example(self.model.architecture, shape, self.device)
-            check = compare(lambda: self.runner(engine), reference, call, precision, here, progress)
+            check = compare(
+                lambda: self.runner(engine),
+                lambda: self.reference_for(self.model, self.device, precision),
+                Call.example(self.model.architecture, shape, self.device),
+                precision,
+                here,
+                progress,
+            )
         except Unchecked as reason:
             return replace(self.as_seen_here(engine), unchecked_reason=str(reason))
         return replace(engine, check=check, unchecked_reason=None)
+
+    def _make_room(self, runner: Runner) -> None:
+        if not has_own_memory(self.device):
+            return
+        weights = self.model.weights
+        copied = runner.copied(weights)
+        count = sum(math.prod(weights.shapes[name]) for name in copied)
+        self.holds_a_copy = count > MOST_COPIED * self.model.architecture.parameter_count
+        if self.holds_a_copy and self._parking is not None:
+            self._parking.park(copied)

@@ -38,35 +38,39 @@ def relative_error(result: torch.Tensor, truth: torch.Tensor) -> float:
 @torch.no_grad()
 def compare(
     load_runner: Callable[[], Runner],
-    reference: Reference,
+    load_reference: Callable[[], Reference],
     call: Call,
     precision: Precision,
     machine: str,
     progress: Progress,
 ) -> Check:
-    """PyTorch goes first and frees its scratch memory, so that the two never compete for a GPU's."""
-    device = call.latent.device
+    """PyTorch goes first and frees its memory, so that the two never compete for a GPU's."""
+    device, start = call.latent.device, progress.fraction
+
+    def reporter(share: float, stage: str) -> Callable[[], None]:
+        return lambda: progress.report(start + share * (0.95 - start), stage)
+
     try:
         # A caller's autocast would blur the truth. A host that samples under one enters its own.
         with torch_memory_errors(), torch.autocast(device.type, enabled=False):
-            theirs, pytorch_seconds = _best_time(
-                lambda: reference.run(call), device, lambda: progress.report(0.15, "Timing PyTorch")
-            )
-            progress.report(0.45, "Timing PyTorch")
-            truth, limit = _truth_and_limit(reference, call, precision, theirs)
+            reference = load_reference()
+            theirs, pytorch_seconds = _best_time(reference.run, call, reporter(0.05, "Timing PyTorch"))
+            reporter(0.4, "Timing PyTorch")()
+            name, (truth, limit) = reference.name, _truth_and_limit(reference, call, precision, theirs)
+            del reference
             if device.type == "cuda":
                 return_freed_memory(device)
 
-            progress.report(0.5, "Loading the engine")
+            reporter(0.5, "Loading the engine")()
             runner = load_runner()
             ours, engine_seconds = _best_time(
-                lambda: runner.run(call.inputs()), device, lambda: progress.report(0.7, "Timing the engine")
+                lambda call: runner.run(call.inputs()), call, reporter(0.7, "Timing the engine")
             )
     except OutOfMemory as error:
         raise Unchecked(f"memory ran out at {call.shape.size}") from error
     measured = relative_error(ours, truth)
     finite = measured if math.isfinite(measured) else None
-    return Check(machine, reference.name, call.shape, finite, limit, engine_seconds, pytorch_seconds)
+    return Check(machine, name, call.shape, finite, limit, engine_seconds, pytorch_seconds)
 
 
 def _truth_and_limit(
@@ -86,13 +90,15 @@ def _truth_and_limit(
 
 
 def _best_time(
-    work: Callable[[], torch.Tensor], device: torch.device, before_each: Callable[[], None]
+    run: Callable[[Call], torch.Tensor], call: Call, before_each: Callable[[], None]
 ) -> tuple[torch.Tensor, float]:
     """The fastest of at least two runs: a cold start and other programs can only add time."""
     seconds: list[float] = []
+    # On a GPU the second run records a CUDA graph, and only the third is like those of a job.
+    cold_runs = 2 if call.latent.is_cuda else 1
     while True:
         before_each()
-        result, elapsed = timed(work, device)
+        result, elapsed = timed(lambda: run(call), call.latent.device)
         seconds.append(elapsed)
-        if sum(seconds[1:]) > _TIMING_SECONDS or len(seconds) == _MOST_RUNS:
+        if sum(seconds[cold_runs:]) > _TIMING_SECONDS or len(seconds) == _MOST_RUNS:
             return result, min(seconds)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,6 +28,7 @@ class Choice(NamedTuple):
     any_precision: bool = False
     only_faster: bool = False
     engine_id: str | None = None
+    prefer_faster: bool = False
 
 
 class Served(NamedTuple):
@@ -42,8 +44,9 @@ class Dispatcher:
         self._store = store
         self._engines: dict[str, Engine] | None = None
         self._routes: dict[tuple[Choice, CallShape], Route | Refusal] = {}
+        self._routed_for = binding.model
         self._damaged: list[str] = []
-        self._evicted: set[Hashable] = set()
+        self._evicted: Counter[Hashable] = Counter()
         self._checked: dict[str, Engine] = {}
 
     def begin_job(self) -> None:
@@ -53,15 +56,20 @@ class Dispatcher:
         self._damaged.clear()
         self._evicted.clear()
 
-    def forget(self, engine_id: str) -> None:
-        """An engine has left the store. Its runner goes too, unless another engine shares it."""
-        self.begin_job()
-        self._checked.pop(engine_id, None)
-        if self.binding.loaded_key not in map(self.binding.key, self._store.engines()):
+    def remove(self, engine_id: str) -> None:
+        """Takes an engine out of the store. Its runner goes first, unless another engine shares it."""
+        others = (engine for engine in self._store.engines() if engine.id != engine_id)
+        if self.binding.loaded_key not in map(self.binding.key, others):
             self.binding.unload()
+        self._checked.pop(engine_id, None)
+        self.begin_job()
+        self._store.remove(engine_id)
 
     def run(self, call: Call, choice: Choice) -> Served | Refusal:
         """Raises `EngineError` when the engine that it picked fails."""
+        if self._routed_for is not self.binding.model:  # a baked engine serves only its own weights
+            self._routes.clear()
+            self._routed_for = self.binding.model
         key = (choice, call.shape)
         picked = self._routes.get(key)
         if picked is None or (isinstance(picked, Route) and self._is_swap(picked.engine)):
@@ -86,7 +94,8 @@ class Dispatcher:
         """Routes again after each engine that turns out damaged or gets its first check."""
         binding = self.binding
         targets = {(backend.name, backend.device) for backend in binding.backends.values()}
-        demand = Demand(binding.model.architecture, binding.upsampling, targets, **choice._asdict())
+        model = binding.model
+        demand = Demand(model.architecture, binding.upsampling, targets, *choice, model.may_run)
         engines = self._known_engines()
         while True:
             best = route(list(engines.values()), demand, shape)
@@ -101,6 +110,8 @@ class Dispatcher:
                 loaded = [engine for engine in engines.values() if not self._is_swap(engine)]
                 if isinstance(second_best := route(loaded, demand, shape), Route):
                     best = second_best
+                elif choice.only_faster and self._evicted[binding.key(best.engine)] > 1:
+                    return Refusal("this job's calls need two engines in turn; export one that fits them all")
             engine = best.engine
             if binding.key(engine) != binding.loaded_key and not is_intact(engine):
                 self._damaged.append(engines.pop(engine.id).id)
@@ -113,7 +124,8 @@ class Dispatcher:
         if self._engines is None:
             seen = map(self.binding.as_seen_here, self._store.engines())
             self._engines = {
-                each.id: each if each.check else self._checked.get(each.id, each) for each in seen
+                each.id: each if each.check or each.stale else self._checked.get(each.id, each)
+                for each in seen
             }
         return self._engines
 
@@ -129,7 +141,7 @@ class Dispatcher:
 
     def _runner(self, engine: Engine) -> Runner:
         if self._is_swap(engine):
-            self._evicted.add(self.binding.loaded_key)
+            self._evicted[self.binding.loaded_key] += 1
         return self.binding.runner(engine)
 
 

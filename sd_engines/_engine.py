@@ -1,5 +1,6 @@
 """An engine as the store describes it, and that description's form on disk: the manifest."""
 
+import enum
 import hashlib
 import json
 from dataclasses import asdict, dataclass
@@ -7,12 +8,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ._errors import EngineError
 from ._precision import Precision
 from ._profiles import CallShape, Profile
 from ._unet.architecture import Upsampling
 
-FORMAT = 1
+FORMAT = 2
 ID_LENGTH = 12
+
+_SINCE_FORMAT_2 = ("target", "refit", "fingerprint")
+
+
+class WeightMode(str, enum.Enum):
+    """How weights reach an engine."""
+
+    INPUTS = "inputs"
+    REFIT = "refit"
+    BAKED = "baked"
+
+    @classmethod
+    def parse(cls, name: str) -> "WeightMode":
+        try:
+            return cls(name)
+        except ValueError:
+            raise EngineError(f"Weights cannot come as {name!r}. Use inputs, refit or baked.") from None
 
 
 @dataclass(frozen=True)
@@ -27,10 +46,23 @@ class Recipe:
     precision: Precision
     upsampling: Upsampling
     graph_version: int
+    target: str | None = None
+    """The GPU that it is compiled for."""
+    refit: bool = False
+    fingerprint: str | None = None
+    """Of the weights that are baked in."""
+
+    @property
+    def weights(self) -> WeightMode:
+        if self.fingerprint:
+            return WeightMode.BAKED
+        return WeightMode.REFIT if self.refit else WeightMode.INPUTS
 
     def to_json(self) -> dict[str, Any]:
+        """A field that is not in use is left out, so that older engines keep their ids."""
+        data = {name: value for name, value in asdict(self).items() if value or name not in _SINCE_FORMAT_2}
         plain = {"precision": self.precision.value, "upsampling": self.upsampling.value}
-        return asdict(self) | plain | {"profile": self.profile.to_json()}
+        return data | plain | {"profile": self.profile.to_json()}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Recipe":
@@ -43,6 +75,9 @@ class Recipe:
             Precision(data["precision"]),
             Upsampling(data["upsampling"]),
             int(data["graph_version"]),
+            _text(data.get("target")),
+            bool(data.get("refit")),
+            _text(data.get("fingerprint")),
         )
 
     @cached_property
@@ -115,6 +150,10 @@ class Engine:
     files: tuple[File, ...]
     check: Check | None = None
     unchecked_reason: str | None = None
+    baked_from: str | None = None
+    """The checkpoint's name, for people. Nothing is decided by it."""
+    stale: str | None = None
+    """Why it cannot load on this machine. It is never stored."""
 
     @property
     def id(self) -> str:
@@ -123,7 +162,14 @@ class Engine:
     @property
     def label(self) -> str:
         recipe = self.recipe
-        return f"Engine: {self.family}, {self.preset}, {recipe.backend} {recipe.precision} [{self.id}]"
+        runtime = f"{recipe.backend} {recipe.precision}{' refit' if recipe.refit else ''}"
+        return f"Engine: {self.model_text}, {self.preset}, {runtime} [{self.id}]"
+
+    @property
+    def model_text(self) -> str:
+        if self.recipe.weights is not WeightMode.BAKED:
+            return self.family
+        return f"{self.family} with {self.baked_from or 'weights'} baked in"
 
     @property
     def size_bytes(self) -> int:
@@ -131,22 +177,30 @@ class Engine:
 
     @property
     def status(self) -> str:
+        if self.stale:
+            return "stale"
         if self.check is None:
             return "unchecked"
         if not self.check.passed:
             return "failed"
         return "ready" if self.check.speedup >= 1 else "slower"
 
+    def loads_on(self, backend_version: str) -> bool:
+        return self.recipe.target is None or self.backend_version == backend_version
+
     def manifest(self) -> dict[str, Any]:
+        recipe = self.recipe.to_json()
         return {
-            "format": FORMAT,
-            **self.recipe.to_json(),
+            # The oldest that holds it, since releases may share a store.
+            "format": FORMAT if recipe.keys() & _SINCE_FORMAT_2 else 1,
+            **recipe,
             "family": self.family,
             "preset": self.preset,
             "backend_version": self.backend_version,
             "files": list(map(asdict, self.files)),
             "check": self.check.to_json() if self.check else None,
             "unchecked_reason": self.unchecked_reason,
+            "baked_from": self.baked_from,
         }
 
     @classmethod
@@ -162,7 +216,8 @@ class Engine:
             str(data["backend_version"]),
             files,
             Check.from_json(data["check"]) if data["check"] else None,
-            str(data["unchecked_reason"]) if data["unchecked_reason"] else None,
+            _text(data["unchecked_reason"]),
+            _text(data.get("baked_from")),
         )
 
 
@@ -181,3 +236,7 @@ class Unreadable:
     @property
     def status(self) -> str:
         return "unreadable"
+
+
+def _text(value: object) -> str | None:
+    return str(value) if value else None

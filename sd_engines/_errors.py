@@ -10,6 +10,10 @@ class Cancelled(EngineError):
         super().__init__("The export was cancelled. Nothing was changed.")
 
 
+class BuildFailed(EngineError):
+    """A runtime could not build an engine. Another runtime may."""
+
+
 class OutOfMemory(EngineError):
     """A runtime could not get its memory. A smaller batch or a later try may succeed."""
 

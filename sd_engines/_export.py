@@ -1,19 +1,25 @@
 """Export: build an engine, check it against PyTorch, and put it in the store."""
 
+import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from ._backends import Backend, backend_names
+from ._backends import BACKENDS, Backend, Builder, backend_names, open_backends, open_builder
 from ._binding import Binding
-from ._engine import Engine, File, Recipe, Unreadable
-from ._errors import EngineError
+from ._engine import Engine, File, Recipe, Unreadable, WeightMode
+from ._errors import BuildFailed, EngineError
 from ._precision import Precision
 from ._presets import CUSTOM, DEFAULT, Preset, find_preset
 from ._profiles import PIXELS_PER_LATENT, CallShape, Profile
 from ._progress import Progress
-from ._router import MAX_ELEMENTS, batch_limit
+from ._spans import MAX_ELEMENTS, batch_limit, largest_batch
 from ._store import Store, is_intact
-from ._unet.architecture import Architecture
+from ._unet.architecture import Architecture, Upsampling
+from ._unet.model import Model
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Request:
     preset: Preset = DEFAULT
     backend: str = "auto"
     precision: Precision | None = None
+    weights: WeightMode = WeightMode.INPUTS
 
     @classmethod
     def parse(
@@ -30,6 +37,7 @@ class Request:
         profile: object = None,
         backend: str = "auto",
         precision: str = "auto",
+        weights: str = "inputs",
     ) -> "Request":
         """Checks what a user typed, before any model is read."""
         if preset is not None and profile is not None:
@@ -39,25 +47,117 @@ class Request:
         else:
             chosen = DEFAULT if preset is None else find_preset(store, preset)
         backend_names(backend)
-        return cls(chosen, backend, Precision.parse(precision))
+        return cls(chosen, backend, Precision.parse(precision), WeightMode.parse(weights))
 
 
 def export(
     binding: Binding, store: Store, request: Request, progress: Progress, check_at: CallShape | None = None
 ) -> Engine:
-    """An engine that the store has already is only checked again. A failure leaves nothing behind."""
-    architecture = binding.model.architecture
-    backend = _backend(binding, request)
-    recipe = _recipe(binding, backend, request)
-    shape = check_at or recipe.profile.bounds.optimum
-    batch = min(shape.unet_batch, recipe.profile.bounds.unet_batch.max, batch_limit(architecture, shape))
-    shape = shape._replace(unet_batch=batch)
+    """An engine that the store has already is only checked again. A failure leaves nothing behind.
 
+    Under "auto", a back end whose build or self-check fails hands over to the next.
+    """
+    request = replace(request, precision=request.precision or binding.usual_precision)
+    *preferred, last = _able_backends(binding, request)
+    for backend in preferred:
+        try:
+            engine = _export_on(backend, binding, store, request, progress, check_at)
+            if engine.status != "failed":
+                return engine
+            cause = f"Engine {engine.id} failed its self-check."
+        except BuildFailed as error:
+            cause = str(error)
+        _log.warning("SD Engines goes on without %s. %s", BACKENDS[backend.name].title, cause)
+    return _export_on(last, binding, store, request, progress, check_at)
+
+
+def export_for_gpu(model: Model, gpu_arch: int, store: Store, request: Request, progress: Progress) -> Engine:
+    """Needs no GPU. The engine is checked where it first runs."""
+    if request.backend == "ort":
+        raise EngineError("Only TensorRT builds for a named GPU. Leave out --gpu-arch, or use --backend trt.")
+    builder = open_builder(gpu_arch)
+    request = replace(request, precision=request.precision or Precision.FP16)
+    if obstacle := _obstacle(builder, request):
+        raise EngineError(obstacle)
+    recipe = _recipe(model, builder, request, Upsampling.CROP_FIRST)
+    return _build(model, builder, recipe, store, request.preset.name, progress, lambda engine: engine)
+
+
+def rebuild(binding: Binding, store: Store, engine_id: str, progress: Progress) -> Engine:
+    """Builds what an engine was, for this GPU and runtime. The old one goes once the new one has passed."""
+    old = store.get(engine_id)
+    if isinstance(old, Unreadable):
+        raise EngineError(f"Engine {old.id} cannot be rebuilt. {old.problem}")
+    recipe = old.recipe
+    if recipe.architecture != binding.model.architecture.key or not binding.model.may_run(recipe):
+        made_from = old.baked_from or f"a checkpoint of its {old.family} architecture"
+        raise EngineError(f"Engine {old.id} is for another model. Select {made_from}, then rebuild it.")
+    request = Request(Preset(old.preset, recipe.profile), recipe.backend, recipe.precision, recipe.weights)
+    engine = export(binding, store, request, progress)
+    if engine.id != old.id and engine.status != "failed":
+        store.remove(old.id)
+    return engine
+
+
+def _able_backends(binding: Binding, request: Request) -> list[Backend]:
+    if request.backend != "auto" and request.backend not in binding.backends:
+        open_backends(request.backend, binding.device)  # says why it does not work
+    asked = [each for name, each in binding.backends.items() if request.backend in ("auto", name)]
+    obstacles = [_obstacle(backend, request) for backend in asked]
+    if all(obstacles):
+        raise EngineError(" ".join(filter(None, obstacles)))
+    return [backend for backend, obstacle in zip(asked, obstacles, strict=True) if not obstacle]
+
+
+def _obstacle(builder: Builder, request: Request) -> str | None:
+    subject, place = f"The back end {builder.name} cannot", builder.target or builder.device
+    if request.precision not in builder.precisions:
+        choices = " or ".join(map(str, builder.precisions))
+        return f"{subject} compute in {request.precision} on {place}. Use {choices}."
+    if request.weights not in builder.weight_modes:
+        return f"{subject} refit here: that takes TensorRT and the GPU itself. Keep the weights as inputs."
+    return None
+
+
+def _export_on(
+    backend: Backend,
+    binding: Binding,
+    store: Store,
+    request: Request,
+    progress: Progress,
+    check_at: CallShape | None,
+) -> Engine:
+    model = binding.model
+    recipe = _recipe(model, backend, request, binding.upsampling)
+    shape = check_at or recipe.profile.bounds.optimum
+    batch = min(shape.unet_batch, largest_batch(model.architecture, recipe.profile, shape))
+
+    def checked(engine: Engine) -> Engine:
+        is_new = engine.folder.parent != store.root
+        try:
+            engine = binding.checked(engine, shape._replace(unet_batch=batch), progress)
+        finally:
+            if is_new and binding.key(engine) != binding.key(replace(engine, folder=store.root / engine.id)):
+                binding.unload()  # its runner uses the folder, which is about to move
+        return engine
+
+    return _build(model, backend, recipe, store, request.preset.name, progress, checked)
+
+
+def _build(
+    model: Model,
+    builder: Builder,
+    recipe: Recipe,
+    store: Store,
+    preset: str,
+    progress: Progress,
+    checked: Callable[[Engine], Engine],
+) -> Engine:
     old = store.find(recipe.id)
     if isinstance(old, Unreadable) and old.from_later_release:
         raise EngineError(f"The store has this engine already, as {old.id}. {old.problem}")
-    if isinstance(old, Engine) and is_intact(old):
-        engine = binding.checked(replace(old, preset=request.preset.name), shape, progress)
+    if isinstance(old, Engine) and is_intact(old) and old.loads_on(builder.version):
+        engine = checked(replace(old, preset=preset))
         progress.report(0.95, "Saving")
         store.update(engine)
         return engine
@@ -65,43 +165,39 @@ def export(
     with store.scratch() as scratch:
         folder = scratch / recipe.id
         folder.mkdir()
-        backend.build(architecture, recipe, folder, progress)
-        files = tuple(map(File.of, sorted(folder.iterdir())))
-        engine = Engine(folder, recipe, architecture.family, request.preset.name, backend.version, files)
-        engine = binding.checked(engine, shape, progress)
+        builder.build(model, recipe, folder, progress)
+        baked_from = model.name if recipe.weights is WeightMode.BAKED else None
+        family, files = model.architecture.family, _files_in(folder)
+        engine = checked(
+            Engine(folder, recipe, family, preset, builder.version, files, baked_from=baked_from)
+        )
         progress.report(0.95, "Saving")
         if old is not None and store.find(old.id) == old:
             store.remove(old.id)
         return store.publish(engine)
 
 
-def _backend(binding: Binding, request: Request) -> Backend:
-    if request.backend == "auto":
-        return binding.best_backend
-    if request.backend not in binding.backends:
-        raise EngineError(f"The back end {request.backend} does not work on {binding.device}. Use auto.")
-    return binding.backends[request.backend]
+def _files_in(folder: Path) -> tuple[File, ...]:
+    return tuple(map(File.of, sorted(folder.iterdir())))
 
 
-def _recipe(binding: Binding, backend: Backend, request: Request) -> Recipe:
-    architecture = binding.model.architecture
-    precision = request.precision or binding.usual_precision
-    if precision not in backend.precisions:
-        raise EngineError(
-            f"The back end {backend.name} cannot compute in {precision} on {backend.device}. "
-            f"Use {' or '.join(map(str, backend.precisions))}."
-        )
+def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsampling) -> Recipe:
+    assert request.precision is not None
+    architecture, is_baked = model.architecture, request.weights is WeightMode.BAKED
     profile = request.preset.profile_for(architecture.is_xl)
     _require_addressable(architecture, profile)
     return Recipe(
         architecture.key,
-        "shared",
+        "baked" if is_baked else "shared",
         profile,
-        backend.name,
-        backend.device,
-        precision,
-        binding.upsampling,
-        backend.graph_version,
+        builder.name,
+        builder.device,
+        request.precision,
+        upsampling,
+        builder.graph_version,
+        builder.target,
+        refit=request.weights is WeightMode.REFIT,
+        fingerprint=model.fingerprint(request.precision).text if is_baked else None,
     )
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ._backends import backend_names
 from ._binding import Binding
-from ._dispatch import Choice, Dispatcher, Served
+from ._dispatch import Choice, Dispatcher
 from ._errors import EngineError, NotFinite
 from ._export import Request, export
 from ._precision import Precision
@@ -111,22 +111,18 @@ class UNet:
         return self._dispatcher
 
     def _run(self, dispatcher: Dispatcher, call: Call, precision: Precision) -> torch.Tensor:
-        outcome = self._on_best_engine(dispatcher, call, precision)
+        choice = Choice(precision, prefer_faster=True)
+        outcome = dispatcher.run(call, choice)
         if isinstance(outcome, Refusal):
             dispatcher.begin_job()  # someone may have exported since we last looked
-            outcome = self._on_best_engine(dispatcher, call, precision)
+            outcome = dispatcher.run(call, choice)
         if isinstance(outcome, Refusal) and outcome.new_engine_helps:
             self._export_for(dispatcher.binding, call, precision)
             dispatcher.begin_job()
-            outcome = self._on_best_engine(dispatcher, call, precision)
+            outcome = dispatcher.run(call, choice)
         if isinstance(outcome, Refusal):
             raise EngineError(f"No engine can run this call: {outcome.reason}.")
         return outcome.noise
-
-    def _on_best_engine(self, dispatcher: Dispatcher, call: Call, precision: Precision) -> Served | Refusal:
-        """With no PyTorch to fall back on, an engine that measured slower is the last resort."""
-        outcome = dispatcher.run(call, Choice(precision, only_faster=self._backend == "auto"))
-        return outcome if isinstance(outcome, Served) else dispatcher.run(call, Choice(precision))
 
     def _export_for(self, binding: Binding, call: Call, precision: Precision) -> None:
         """Default where it fits. Otherwise Default down to the smallest size, and up to this call."""

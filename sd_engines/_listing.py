@@ -14,10 +14,12 @@ def to_json(entry: Engine | Unreadable) -> dict[str, Any]:
     known: dict[str, Any] = {"id": entry.id, "path": str(entry.folder), "note": verdict(entry)}
     if isinstance(entry, Engine):
         known |= entry.manifest() | {"label": entry.label, "size_bytes": entry.size_bytes}
+        known["weights"] = entry.recipe.weights.value
     known["status"] = entry.status
     keys = (
         *("id", "path", "label", "kind", "family", "architecture", "preset", "profile", "backend"),
         *("backend_version", "device", "precision", "size_bytes", "status", "note", "check"),
+        *("weights", "target", "baked_from"),
     )
     return {key: known.get(key) for key in keys}
 
@@ -28,12 +30,13 @@ def to_row(entry: Engine | Unreadable) -> tuple[str, ...]:
         return (entry.id, *["-"] * (len(COLUMNS) - 2), entry.status)
     recipe, check = entry.recipe, entry.check
     backend = BACKENDS[recipe.backend].title if recipe.backend in BACKENDS else recipe.backend
+    place = recipe.target or _DEVICES.get(recipe.device, recipe.device)
     return (
         entry.id,
-        entry.family,
+        entry.model_text,
         entry.preset,
         str(recipe.profile),
-        f"{backend}, {_DEVICES.get(recipe.device, recipe.device)}, {recipe.precision}",
+        f"{backend}, {place}, {recipe.precision}{', refit' if recipe.refit else ''}",
         size_text(entry.size_bytes),
         f"{check.speedup:.2f}x" if check else "-",
         check.error_text if check else "-",
@@ -45,6 +48,8 @@ def verdict(entry: Engine | Unreadable) -> str:
     """The engine's status in a sentence or two."""
     if isinstance(entry, Unreadable):
         return entry.problem
+    if entry.stale:
+        return f"It is stale and never loaded: {entry.stale}. Rebuild it, or export it again."
     if (check := entry.check) is None:
         reason = f": {entry.unchecked_reason}" if entry.unchecked_reason else ""
         return f"It has not been compared with PyTorch yet{reason}. That happens at its first use."

@@ -17,6 +17,7 @@ import torch
 from ._errors import OutOfMemory, one_line
 
 _T = TypeVar("_T")
+_ROOM_TO_RUN_BYTES = 500_000_000
 
 
 def default_device() -> torch.device:
@@ -28,6 +29,11 @@ def with_index(device: torch.device) -> torch.device:
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if device.type == "cpu" else device
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """Whether moving a tensor to the CPU makes room on `device`."""
+    return device.type != "cpu"
 
 
 @functools.cache
@@ -55,6 +61,12 @@ def free_bytes(device: torch.device) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     return psutil.virtual_memory().available
+
+
+def require_room(device: torch.device, size_bytes: int, purpose: str) -> None:
+    """Windows spills a full GPU into system memory, and Linux kills a process: neither raises."""
+    if size_bytes and size_bytes + _ROOM_TO_RUN_BYTES > (free := free_bytes(device)):
+        raise out_of_memory(f"{purpose} takes {size_bytes / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
 
 
 def used_bytes(device: torch.device) -> int:

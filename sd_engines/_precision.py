@@ -27,4 +27,4 @@ class Precision(str, enum.Enum):
         try:
             return cls(name)
         except ValueError:
-            raise EngineError(f"There is no precision {name!r}. Use auto, fp32 or fp16.") from None
+            raise EngineError(f"There is no precision {name!r}. Use auto, fp32, fp16 or bf16.") from None

@@ -1,17 +1,15 @@
 """Picks the engine for one call, or says why there is none. It looks at shapes and runs nothing."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from ._engine import Engine
+from ._engine import Engine, Recipe
 from ._precision import Precision
 from ._presets import BUILT_IN
 from ._profiles import PIXELS_PER_LATENT, CallShape, Profile
+from ._spans import largest_batch
 from ._unet.architecture import Architecture, Upsampling
-
-MAX_ELEMENTS = 2**31 - 1
-"""GPU kernels index a tensor with 32 bits."""
 
 _KINDS = ("baked", "shared")
 _BACKENDS = ("trt", "ort")
@@ -29,7 +27,12 @@ class Demand:
     any_precision: bool = False
     """Whether another precision will do when no engine of the wanted one fits."""
     only_faster: bool = False
+    """Whether to refuse a call rather than give it to an engine that measured slower than PyTorch."""
     engine_id: str | None = None
+    prefer_faster: bool = False
+    """Whether an engine that measured slower is the last resort."""
+    has_weights_for: Callable[[Recipe], bool] = lambda recipe: recipe.fingerprint is None
+    """Whether the caller's weights are those that are baked in, if any are."""
 
 
 @dataclass(frozen=True)
@@ -66,16 +69,13 @@ def route(engines: Sequence[Engine], demand: Demand, shape: CallShape) -> Route 
         return Refusal(reason, new_engine_helps=True)
 
     routes.sort(key=lambda route: _rank(route.engine, demand, shape))
+    fitting = [route.engine for route in routes]
     unfit = ("failed", "slower") if demand.only_faster else ("failed",)
     for candidate in routes:
-        if candidate.engine.status not in unfit:
+        engine = candidate.engine
+        if engine.status not in unfit and (not engine.recipe.refit or _refit_pays(engine, fitting, demand)):
             return candidate
-    return Refusal(_verdict(routes[0].engine))
-
-
-def batch_limit(architecture: Architecture, shape: CallShape) -> int:
-    """The largest batch of this size whose tensors stay within `MAX_ELEMENTS`."""
-    return int(MAX_ELEMENTS // (architecture.peak_channels * shape.latent_height * shape.latent_width))
+    return Refusal(_verdict(fitting[0]), new_engine_helps=all(engine.recipe.refit for engine in fitting))
 
 
 def _candidates(engines: Sequence[Engine], demand: Demand) -> list[Engine] | Refusal:
@@ -99,7 +99,22 @@ def _candidates(engines: Sequence[Engine], demand: Demand) -> list[Engine] | Ref
         and (demand.any_precision or engine.recipe.precision is demand.precision)
     ]
     reason = f"the {family} engines are for another device, back end or precision; export one here"
-    return runnable or Refusal(reason, new_engine_helps=True)
+    if not runnable:
+        return Refusal(reason, new_engine_helps=True)
+    if not (fresh := [engine for engine in runnable if not engine.stale]):
+        reason = f"engine {runnable[0].id} is stale: {runnable[0].stale}; rebuild it"
+        return Refusal(reason, new_engine_helps=True)
+    reason = f"engine {fresh[0].id} has other weights baked in; export a shared engine, which takes any"
+    return [each for each in fresh if demand.has_weights_for(each.recipe)] or Refusal(reason, True)
+
+
+def _refit_pays(engine: Engine, fitting: Sequence[Engine], demand: Demand) -> bool:
+    """Refitting moves the host's weights, and some releases get it wrong. So it has to prove itself."""
+    if engine.check is None:
+        return engine.unchecked_reason is None  # it is about to be checked
+    rivals = (each.check for each in fitting if not each.recipe.refit and each.status == "ready")
+    to_beat = max((check.speedup for check in rivals if check), default=1)
+    return demand.engine_id == engine.id or engine.check.speedup > to_beat
 
 
 def _fit(engine: Engine, demand: Demand, shape: CallShape) -> Route | str:
@@ -111,20 +126,14 @@ def _fit(engine: Engine, demand: Demand, shape: CallShape) -> Route | str:
     is_even = shape.latent_height % step == shape.latent_width % step == 0
     if engine.recipe.upsampling is not demand.upsampling and not is_even:
         return f"{shape.size} (one from another program serves only multiples of {step * PIXELS_PER_LATENT})"
-    batch = profile.bounds.unet_batch
-    max_batch = min(batch.max, batch_limit(architecture, shape))
-    return Route(engine, batch.min, max_batch, _context_repeats(profile, shape))
+    batches = profile.bounds.unet_batch.min, largest_batch(architecture, profile, shape)
+    return Route(engine, *batches, _context_repeats(profile, shape))
 
 
 def _misfit(profile: Profile, architecture: Architecture, shape: CallShape) -> str | None:
-    bounds = profile.bounds
-    if (
-        not bounds.latent_height.holds(shape.latent_height)
-        or not bounds.latent_width.holds(shape.latent_width)
-        or batch_limit(architecture, shape) < bounds.unet_batch.min
-    ):
+    if not largest_batch(architecture, profile, shape):
         return shape.size
-    if not bounds.context_length.holds(shape.context_length * _context_repeats(profile, shape)):
+    if not profile.bounds.context_length.holds(shape.context_length * _context_repeats(profile, shape)):
         return f"a prompt of up to {shape.tokens} tokens"
     return None
 
@@ -137,9 +146,12 @@ def _rank(engine: Engine, demand: Demand, shape: CallShape) -> tuple[object, ...
     recipe = engine.recipe
     return (
         recipe.precision is not demand.precision,
+        demand.prefer_faster and engine.status == "slower",
         _place(recipe.kind, _KINDS),
         _place(recipe.backend, _BACKENDS),
+        not recipe.refit,
         *_nearness(recipe.profile, shape),
+        -recipe.graph_version,
         engine.id,
     )
 
@@ -164,12 +176,15 @@ def _advice(architecture: Architecture, shape: CallShape) -> str:
 
 
 def _verdict(engine: Engine) -> str:
-    assert engine.check is not None
+    if engine.check is None:
+        return f"engine {engine.id} is refitted and could not be checked; export one with weights as inputs"
     if engine.status == "failed":
         return (
             f"engine {engine.id} failed its self-check (error {engine.check.error_text}); "
             "delete it and export again, or use another precision"
         )
+    if engine.recipe.refit:
+        return f"engine {engine.id} is refitted and measured no faster; export one with weights as inputs"
     return (
         f"engine {engine.id} measured slower than PyTorch ({engine.check.speedup:.2f}x); "
         "choose 'Engines (always)' to use it anyway"

@@ -1,14 +1,16 @@
 """The store: one folder for each engine, with no index, and safe for several processes at once."""
 
 import contextlib
+import functools
 import json
+import math
 import os
 import re
 import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +23,8 @@ _MANIFEST = "manifest.json"
 _ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
 _SCRATCH = ".scratch-"
 _SECONDS_TO_TAKE_A_LOCK = 60
+_LARGEST_READ_TO_LIST_BYTES = 200_000_000
+_CLOCK_STEP_SECONDS = 2  # the coarsest of any file system
 _PAUSES_SECONDS = (0.05, 0.2, 0.75)
 
 
@@ -29,10 +33,10 @@ class Store:
         self.root = Path(root or _default_root()).expanduser().absolute()
 
     def entries(self) -> list[Engine | Unreadable]:
-        """For people: everything in the store, with each engine's files read through."""
+        """For people: everything in the store, with each engine's smaller files read through."""
         return [
             _damaged(entry.folder, "a file has changed")
-            if isinstance(entry, Engine) and not is_intact(entry)
+            if isinstance(entry, Engine) and not is_intact(entry, _LARGEST_READ_TO_LIST_BYTES)
             else entry
             for entry in self._scan()
         ]
@@ -56,9 +60,13 @@ class Store:
         folder = self.root / engine_id
         return _read(folder) if _ID.fullmatch(engine_id) and folder.is_dir() else None
 
-    def remove(self, engine_id: str) -> None:
+    def get(self, engine_id: str) -> Engine | Unreadable:
         if (entry := self.find(engine_id)) is None:
             raise UnknownEngine(f"There is no engine {engine_id!r} in {self.root}. Take an id from the list.")
+        return entry
+
+    def remove(self, engine_id: str) -> None:
+        entry = self.get(engine_id)
         with self.scratch() as trash, contextlib.suppress(FileNotFoundError):
             _move(entry.folder, trash / engine_id)  # one step, so that no reader sees half an engine
 
@@ -128,11 +136,25 @@ def write_json(path: Path, data: object) -> None:
         draft.unlink(missing_ok=True)
 
 
-def is_intact(engine: Engine) -> bool:
+def is_intact(engine: Engine, largest_read_bytes: float = math.inf) -> bool:
     try:
-        return all(File.of(engine.folder / file.name) == file for file in engine.files)
+        files = (file for file in engine.files if file.size_bytes <= largest_read_bytes)
+        return all(_as_it_is(engine.folder / file.name) == file for file in files)
     except OSError:
         return False
+
+
+def _as_it_is(path: Path) -> File:
+    """A plan may take seconds to read. It is read again only if it may have changed."""
+    status = path.stat()
+    if time.time() - status.st_mtime < _CLOCK_STEP_SECONDS:
+        return File.of(path)
+    return _read_once(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=256)
+def _read_once(path: Path, _status: Hashable) -> File:
+    return File.of(path)
 
 
 def _move(source: Path, target: Path) -> None:

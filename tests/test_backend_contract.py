@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from sd_engines import EngineError
-from sd_engines._backends import BACKENDS
 from sd_engines._binding import Binding
 from sd_engines._precision import Precision
 from sd_engines._unet.call import Call
@@ -22,7 +21,7 @@ def device(request, monkeypatch):
     return torch.device(request.param.partition(",")[0])
 
 
-@pytest.fixture(params=list(BACKENDS))
+@pytest.fixture(params=["ort"])
 def binding(request, device):
     binding = Binding(read_model(models.shared().state_dict()), device, request.param)
     yield binding

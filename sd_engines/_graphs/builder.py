@@ -8,6 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from .._precision import Precision
+from .weight_inputs import WeightInput
 
 Value = str
 """A tensor in the graph, by its name."""
@@ -19,9 +20,6 @@ ELEMENT_TYPES = {
     Precision.FP16: TensorProto.FLOAT16,
     Precision.BF16: TensorProto.BFLOAT16,
 }
-
-WEIGHT_PREFIX = "weight:"
-"""Marks the graph inputs that are weights. The rest of such a name is the tensor's name in the model."""
 
 # The newest versions that every supported runtime reads.
 _OPSET = 17
@@ -39,7 +37,7 @@ class GraphBuilder:
         return name
 
     def weight(self, name: str, precision: Precision, shape: Sequence[int]) -> Value:
-        return self.input(WEIGHT_PREFIX + name, precision, shape)
+        return self.input(WeightInput((name,)).name, precision, shape)
 
     def ints(self, *values: int) -> Value:
         return self._constant(list(values), "int64")

@@ -91,6 +91,10 @@ class Layers:
     def add(self, a: Value, b: Value) -> Value:
         return self.graph.op("Add", a, b)
 
+    def add_control(self, x: Value, residual: Value) -> Value:
+        """The residual has the shape of `x`, or is zeros of [1, channels, 1, 1]."""
+        return self.add(x, residual)
+
     def reshape(self, x: Value, *shape: int) -> Value:
         return self.graph.op("Reshape", x, self.graph.ints(*shape))
 

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._engine import Recipe
 from .._errors import EngineError
+from .._precision import Precision
 from .._weights.files import open_diffusers_folder, open_safetensors, read_config
+from .._weights.fingerprint import Fingerprint
 from .._weights.lazy import Weights
 from .architecture import Architecture
 from .detect import Hints, detect
@@ -24,11 +27,22 @@ _CHECKPOINT_PREFIX = "model.diffusion_model."
 class Model:
     architecture: Architecture
     weights: Weights
+    name: str | None = None
+    """For people."""
+    _fingerprints: dict[Precision, Fingerprint] = field(default_factory=dict, init=False, compare=False)
+
+    def fingerprint(self, precision: Precision) -> Fingerprint:
+        """It is taken once. Weights that change make a new `Model`."""
+        return self._fingerprints.setdefault(precision, Fingerprint(self.weights, precision.dtype))
+
+    def may_run(self, recipe: Recipe) -> bool:
+        """False for an engine that has other weights baked in."""
+        return recipe.fingerprint is None or self.fingerprint(recipe.precision).matches(recipe.fingerprint)
 
 
 def read_model(source: Source, like: Architecture | None = None) -> Model:
     """`like` supplies head counts and norm settings if the source comes without a config."""
-    hints = None
+    hints = name = None
     if isinstance(source, Mapping):
         weights = Weights.of(source)
     elif not isinstance(source, str | os.PathLike):
@@ -38,10 +52,10 @@ def read_model(source: Source, like: Architecture | None = None) -> Model:
         )
     elif (path := Path(source).expanduser()).is_dir():
         folder = path / "unet" if (path / "unet").is_dir() else path
-        weights = open_diffusers_folder(folder)
+        weights, name = open_diffusers_folder(folder), path.absolute().name
         hints = hints_from_config(read_config(folder / "config.json"))
     else:
-        weights = open_safetensors(path)
+        weights, name = open_safetensors(path), path.stem
         hints = _hints_beside(path)
 
     weights = _unet_of(weights)
@@ -51,11 +65,11 @@ def read_model(source: Source, like: Architecture | None = None) -> Model:
             "Use a checkpoint in fp32, fp16, bf16 or fp8, not a quantised one."
         )
     if hints is None and like is not None and weights.shapes == like.weight_shapes:
-        return Model(like, weights)
-    return Model(detect(weights.shapes, hints or Hints()), weights)
+        return Model(like, weights, name)
+    return Model(detect(weights.shapes, hints or Hints()), weights, name)
 
 
-def read_module(unet: torch.nn.Module) -> Model:
+def read_module(unet: torch.nn.Module, name: str | None = None) -> Model:
     """A host's live UNet, in the module layout of checkpoints. Its parameters are used in place."""
 
     def heads(transformer: str, _channels: int, _level: int) -> int:
@@ -64,7 +78,7 @@ def read_module(unet: torch.nn.Module) -> Model:
     weights = _unet_of(Weights.of(dict(unet.named_parameters())))
     norm = dict(unet.named_modules()).get("out.0")
     hints = Hints(heads, norm.num_groups, norm.eps) if isinstance(norm, torch.nn.GroupNorm) else Hints(heads)
-    return Model(detect(weights.shapes, hints), weights)
+    return Model(detect(weights.shapes, hints), weights, name)
 
 
 def _unet_of(weights: Weights) -> Weights:

@@ -123,9 +123,7 @@ class Adapter:
 
     def remove(self, engine_id: str) -> None:
         with self._lock:
-            self.store.remove(engine_id)
-            if self._live is not None:
-                self._live.dispatcher.forget(engine_id)
+            (self._live.dispatcher if self._live else self.store).remove(engine_id)
         dropdown.refresh(removed_id=engine_id)
 
     def is_xl(self) -> bool:

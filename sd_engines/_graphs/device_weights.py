@@ -1,0 +1,48 @@
+"""A model's weights as a graph takes them, on a device: in place where they fit, and else as copies."""
+
+import torch
+
+from .._machine import require_room
+from .ports import Port, Ports, Tensors
+from .weight_inputs import WeightInput
+
+
+class DeviceWeights:
+    def __init__(self, ports: Ports, weights: Tensors, device: torch.device) -> None:
+        self._ports = ports.weights
+        self._device = device
+        self._sources = {name: weights[name] for weight in self._ports for name in weight.sources}
+        self._tensors: Tensors = {}
+        self._made_from: list[int] = []
+
+    def copies(self) -> dict[WeightInput, Port]:
+        """The inputs that need memory of their own."""
+        return {weight: port for weight, port in self._ports.items() if not self._is_in_place(weight, port)}
+
+    def copied_sources(self) -> set[str]:
+        return {name for weight in self.copies() for name in weight.sources}
+
+    def copy_bytes(self) -> int:
+        return sum(port.size_bytes for port in self.copies().values())
+
+    def are_current(self) -> bool:
+        """A host may move a parameter off the GPU and back between calls."""
+        return self._addresses() == self._made_from
+
+    def tensors(self) -> Tensors:
+        """By their names in the graph. It is the same mapping for as long as they are current."""
+        if not self.are_current():
+            self._tensors = {}
+            require_room(self._device, self.copy_bytes(), "converting the weights")
+            self._tensors = {
+                port.name: port.fitted(weight.derive(self._sources), self._device)
+                for weight, port in self._ports.items()
+            }
+            self._made_from = self._addresses()
+        return self._tensors
+
+    def _is_in_place(self, weight: WeightInput, port: Port) -> bool:
+        return len(weight.sources) == 1 and port.takes(weight.derive(self._sources), self._device)
+
+    def _addresses(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, self._sources.values()))

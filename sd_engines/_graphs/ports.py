@@ -1,0 +1,56 @@
+"""A graph's inputs and output, and how torch tensors are made to fit them."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import onnx
+import torch
+
+from .builder import ELEMENT_TYPES
+from .weight_inputs import WEIGHT_PREFIX, WeightInput
+
+Tensors = Mapping[str, torch.Tensor]
+
+_DTYPES = {element_type: precision.dtype for precision, element_type in ELEMENT_TYPES.items()}
+_GPU_ALIGNMENT_BYTES = 256
+"""TensorRT requires it. torch's allocations have it, and views into them may not."""
+
+
+class Port(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    axes: tuple[int | str, ...]
+    """A dynamic axis has a name."""
+
+    @classmethod
+    def of(cls, value: onnx.ValueInfoProto) -> "Port":
+        tensor = value.type.tensor_type
+        axes = tuple(axis.dim_param or axis.dim_value for axis in tensor.shape.dim)
+        return cls(value.name, _DTYPES[tensor.elem_type], axes)
+
+    def shape(self, sizes: Mapping[str, int] | None = None) -> tuple[int, ...]:
+        """A dynamic axis that `sizes` leaves out is one element long."""
+        return tuple(axis if isinstance(axis, int) else (sizes or {}).get(axis, 1) for axis in self.axes)
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape()) * self.dtype.itemsize
+
+    def takes(self, x: torch.Tensor, device: torch.device) -> bool:
+        is_aligned = device.type == "cpu" or x.data_ptr() % _GPU_ALIGNMENT_BYTES == 0
+        return x.dtype == self.dtype and x.device == device and x.is_contiguous() and is_aligned
+
+    def fitted(self, x: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """A tensor that fits stays the very same object: an alias would pin memory that its host frees."""
+        if self.takes(x, device):
+            return x
+        return torch.empty(x.shape, dtype=self.dtype, device=device).copy_(x.detach())
+
+
+class Ports:
+    def __init__(self, graph: onnx.ModelProto) -> None:
+        (self.output,) = map(Port.of, graph.graph.output)
+        inputs = list(map(Port.of, graph.graph.input))
+        self.inputs = {port.name: port for port in inputs if not port.name.startswith(WEIGHT_PREFIX)}
+        self.weights = {WeightInput.parse(port.name): port for port in inputs if port.name not in self.inputs}

@@ -1,0 +1,37 @@
+"""The graph inputs that are weights. Such an input's name says how it is made from a model's tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, cast
+
+import torch
+
+WEIGHT_PREFIX = "weight:"
+
+Form = Literal["", "channels_last", "interleaved"]
+
+
+@dataclass(frozen=True)
+class WeightInput:
+    sources: tuple[str, ...]
+    form: Form = ""
+    groups: int = 1
+    """Interleaved matrices take turns in this many groups of rows: for attention, one for each head."""
+
+    @property
+    def name(self) -> str:
+        derivation = f"{self.form}:{self.groups}:" if self.form else ""
+        return f"{WEIGHT_PREFIX}{derivation}{'+'.join(self.sources)}"
+
+    @classmethod
+    def parse(cls, name: str) -> "WeightInput":
+        *derivation, sources = name.removeprefix(WEIGHT_PREFIX).split(":")
+        form, groups = derivation or ("", "1")
+        return cls(tuple(sources.split("+")), cast(Form, form), int(groups))
+
+    def derive(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """On the sources' device. Unless it is interleaved, this takes no memory."""
+        sources = [tensors[name] for name in self.sources]
+        if self.form == "interleaved":
+            return torch.cat([x.detach().unflatten(0, (self.groups, -1)) for x in sources], 1).flatten(0, 1)
+        return sources[0].detach().permute(0, 2, 3, 1) if self.form else sources[0]

@@ -1,0 +1,60 @@
+"""Keeps every tensor of a call within what a GPU's kernels can address.
+
+A wide profile's far corner, its largest batch at its largest size, does not. So a profile is served as
+one or two spans, each addressable all through, and the router splits a batch to fit them.
+"""
+
+import functools
+
+from ._profiles import Bounds, CallShape, Profile, Range
+from ._unet.architecture import Architecture
+
+MAX_ELEMENTS = 2**31 - 1
+"""GPU kernels index a tensor with 32 bits."""
+
+
+def batch_limit(architecture: Architecture, shape: CallShape) -> int:
+    """The largest batch of this size whose tensors stay within `MAX_ELEMENTS`."""
+    return _batch_limit(architecture.peak_channels, shape.latent_height, shape.latent_width)
+
+
+def spans(architecture: Architecture, profile: Profile) -> tuple[Bounds, ...]:
+    """Large batches of the smaller sizes, then small batches of every size."""
+    return _spans(architecture.peak_channels, profile.bounds)
+
+
+def largest_batch(architecture: Architecture, profile: Profile, shape: CallShape) -> int:
+    """That the profile serves at this size. It is 0 for a size that it does not serve."""
+    if batch_limit(architecture, shape) < profile.bounds.unet_batch.min:
+        return 0
+    fitting = (
+        span.unet_batch.max
+        for span in spans(architecture, profile)
+        if span.latent_height.holds(shape.latent_height) and span.latent_width.holds(shape.latent_width)
+    )
+    return max(fitting, default=0)
+
+
+@functools.cache
+def _spans(peak_channels: float, bounds: Bounds) -> tuple[Bounds, ...]:
+    batch, height, width, context = bounds
+
+    def up_to(side: int) -> Bounds:
+        heights, widths = _capped(height, side), _capped(width, side)
+        limit = _batch_limit(peak_channels, heights.max, widths.max)
+        return Bounds(_capped(batch, limit), heights, widths, context)
+
+    whole = up_to(max(height.max, width.max))
+    # The first span always holds the optimum, which is where a builder tunes.
+    side = max(height.opt, width.opt)
+    while (first := up_to(side)) != whole and up_to(side + 1).unet_batch == first.unet_batch:
+        side += 1
+    return (whole,) if first.unet_batch == whole.unet_batch else (first, whole)
+
+
+def _batch_limit(peak_channels: float, latent_height: int, latent_width: int) -> int:
+    return int(MAX_ELEMENTS // (peak_channels * latent_height * latent_width))
+
+
+def _capped(axis: Range, most: int) -> Range:
+    return Range(*(max(axis.min, min(value, most)) for value in axis))
