@@ -32,7 +32,7 @@ class _UNet:
             skips.append(self.block(block, skips[-1]))
         middle = self.block(architecture.middle, skips[-1])
 
-        *skips, x = (nn.add(x, self.control(index)) for index, x in enumerate([*skips, middle]))
+        *skips, x = (nn.add_control(x, self.control(index)) for index, x in enumerate([*skips, middle]))
         for block in architecture.decoder:
             x = self.graph.op("Concat", x, skips.pop(), axis=1)
             x = self.block(block, x, next_skip=skips[-1] if skips else self.latent)
