@@ -32,9 +32,10 @@ class TensorRT:
     edition: Edition
     cuda_major: int
 
-    def requirement(self, part: str) -> str:
-        """For the "libs" or the "bindings"."""
-        return f"{self.edition.module.replace('_', '-')}-cu{self.cuda_major}-{part}=={self.edition.version}"
+    def requirement(self, part: str = "") -> str:
+        """For the "libs", the "bindings" or else the front package."""
+        name = f"{self.edition.module.replace('_', '-')}-cu{self.cuda_major}-{part}".rstrip("-")
+        return f"{name}=={self.edition.version}"
 
 
 def fit_tensorrt(host: Host, setting: str) -> TensorRT | str:

@@ -44,18 +44,18 @@ class WebUI:
         (self.site / name / "__init__.py").write_text(source)
         (self.site / f"{name}-{len(source)}.dist-info").mkdir()
 
-    def launch(self, **variables):
+    def launch(self, *arguments, status=0, **variables):
         """Run the installer as the launcher does. Returns the wheels that it asked pip for."""
         log = self.root / "pip.log"
         log.write_text("")
         variables = {"SD_ENGINES_RUNTIME": "cpu", "FAKE_PIP_LOG": str(log), **variables}
-        self.output = self._run([self.extension / "install.py"], variables)
+        self.output = self._run([self.extension / "install.py", *arguments], variables, status)
         self.pip_calls = [json.loads(line) for line in log.read_text().splitlines()]
         return [call[-1].replace(">", "=").split("=")[0] for call in self.pip_calls]
 
     def run_script(self, code):
         """Run `code` as a script of the extension, and return what it prints."""
-        start = f"import sys; sys.path.insert(0, {str(self.extension)!r}); from sd_engines._install import *"
+        start = f"import sys; sys.path[0] = {str(self.extension)!r}; from sd_engines._install import *"
         return self._run(["-c", f"{start}\n{code}"], {})
 
     def failure(self):
@@ -68,8 +68,9 @@ class WebUI:
         files = (path for path in self.site.rglob("*") if path.is_file() and path.suffix != ".pyc")
         return {path: path.read_bytes() for path in files}
 
-    def _run(self, arguments, variables):
-        inherited = {k: v for k, v in os.environ.items() if k not in ("INDEX_URL", "PYTHONPATH")}
+    def _run(self, arguments, variables, status=0):
+        ours = ("INDEX_URL", "PYTHONPATH", "SD_ENGINES_")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
         result = subprocess.run(
             [self.python, *arguments],
             cwd=self.root,
@@ -77,7 +78,7 @@ class WebUI:
             capture_output=True,
             text=True,
         )
-        assert result.returncode == 0, result.stderr
+        assert result.returncode == status, result.stderr
         return result.stdout.strip()
 
 

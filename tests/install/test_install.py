@@ -56,7 +56,8 @@ def test_copies_in_the_host_serve_until_another_installer_breaks_them(webui):
 def test_an_unfitting_runtime_is_shadowed_and_not_touched(webui, foreign):
     webui.add("onnxruntime", foreign)
     before = webui.files()
-    assert webui.launch(SD_ENGINES_RUNTIME="cuda") == ["onnx", "onnxruntime-gpu", "nvidia-cudnn-cu12"]
+    asked = webui.launch(SD_ENGINES_RUNTIME="cuda", SD_ENGINES_TENSORRT="off")
+    assert asked == ["onnx", "onnxruntime-gpu", "nvidia-cudnn-cu12"]
     assert webui.files() == before
     assert webui.run_script(WHERE) == "private private"
     assert "Another extension imported" in webui.run_script(
@@ -79,7 +80,7 @@ def test_offline_is_recorded_not_retried_at_once_and_cleared_by_success(webui):
 
 def test_another_index_is_tried_at_once(webui):
     webui.launch(UNREACHABLE="onnx")
-    assert webui.launch(INDEX_URL="https://mirror.invalid/simple") == ["onnx", "onnxruntime"]
+    assert webui.launch(INDEX_URL="https://mirror.invalid/simple") == ["onnx"]
 
 
 def test_a_wheel_that_does_not_import_is_reported_and_not_used(webui):
@@ -95,6 +96,56 @@ def test_a_damaged_record_or_a_deleted_folder_is_mended(webui):
     assert webui.launch() == []
     shutil.rmtree(next(webui.extension.glob(".runtime/*/onnx-*")))
     assert webui.launch() == ["onnx"]
+
+
+def test_a_record_of_the_first_release_is_read(webui):
+    webui.launch()
+    modules = json.loads(webui.record_path().read_text())["modules"]
+    old = {
+        "fingerprint": "0a1b2c3d",
+        "modules": modules,
+        "libraries": [],
+        "failure": None,
+        "retry_at_s": None,
+    }
+    webui.record_path().write_text(json.dumps(old))
+    assert webui.run_script(WHERE) == "private private"
+    assert webui.launch() == []
+
+
+def test_repair_replaces_damaged_files_with_the_settings_of_the_last_launch(webui):
+    settings = {"SD_ENGINES_RUNTIME": "cuda", "SD_ENGINES_TENSORRT": "off"}
+    webui.launch(**settings)
+    damaged = next(webui.extension.glob(".runtime/*/*/onnxruntime/__init__.py"))
+    damaged.write_text("raise ImportError")
+
+    webui.launch("--repair", "onnxruntime", status=1, SD_ENGINES_RUNTIME="", UNREACHABLE="onnxruntime-gpu")
+    assert damaged.exists(), "a download that fails must leave the old files"
+    asked = webui.launch("--repair", "onnxruntime", SD_ENGINES_RUNTIME="")
+
+    assert asked == ["onnxruntime-gpu", "nvidia-cudnn-cu12"]
+    assert webui.run_script(WHERE) == "private private"
+    assert webui.launch(**settings) == []
+
+
+def test_a_child_imports_what_its_parent_does(webui):
+    webui.add("onnxruntime", runtime("1.17.1", "CPU"))
+    webui.launch()
+    (webui.root / "json.py").write_text("raise SystemExit('the working folder is on the path')")
+    (webui.extension / "sd_engines/_job.py").write_text(
+        "import json, sys, onnxruntime; print(__name__, __package__, onnxruntime.__version__, sys.argv[1:])"
+    )
+    code = """
+import subprocess
+del sys.path[0]  # as the host does once a script has loaded
+for step in (lambda: None, activate):
+    step()
+    subprocess.run([*python_command("sd_engines._job"), "a b"], check=True)
+"""
+    assert webui.run_script(code).splitlines() == [
+        "__main__ sd_engines 1.17.1 ['a b']",
+        "__main__ sd_engines 1.23.2 ['a b']",
+    ]
 
 
 def test_a_folder_that_cannot_be_written_is_reported(webui):

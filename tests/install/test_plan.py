@@ -1,7 +1,9 @@
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 
 from sd_engines._install import host as host_module
 from sd_engines._install.host import Host, inspect_host
@@ -10,7 +12,7 @@ from sd_engines._install.plan import make_plan
 CUDA_12 = {"libcudart.so.12", "libnvrtc.so.12", "libcufft.so.11", "libcurand.so.10"}
 CUDA_12_DLLS = {"cudart64_12.dll", "nvrtc64_120_0.dll", "cufft64_11.dll", "curand64_10.dll"}
 CUDA_11 = {"libcudart.so.11.0", "libcufft.so.10", "libcurand.so.10"}
-STOCK = Host((3, 10), "linux", 12, True, frozenset(CUDA_12 | {"libcudnn.so.8"}))
+STOCK = Host((3, 10), "linux", 12, True, frozenset(CUDA_12 | {"libcudnn.so.8"}), "x86_64")
 
 CPU = "onnxruntime>=1.19"
 DIRECTML = "onnxruntime-directml>=1.19"
@@ -79,6 +81,40 @@ def test_what_cannot_be_had_falls_to_the_cpu_with_a_reason(changes, flavour, cau
     plan = make_plan(replace(STOCK, **changes), flavour)
     assert wheels(plan) == [CPU]
     assert cause in plan.problem
+
+
+@pytest.mark.parametrize(
+    ("changes", "setting", "libs", "problem"),
+    [
+        ({}, "auto", "tensorrt-rtx-cu12-libs", None),
+        ({"platform": "win32", "machine": "amd64"}, "auto", "tensorrt-rtx-cu12-libs", None),
+        ({"cuda_major": 13, "python": (3, 13), "machine": "aarch64"}, "auto", "tensorrt-rtx-cu13-libs", None),
+        ({"cuda_major": 13}, "auto", "tensorrt-rtx-cu13-libs", "ONNX Runtime runs on the CPU"),
+        ({}, "classic", "tensorrt-cu12-libs", None),
+        ({"has_nvidia_driver": False}, "rtx", "tensorrt-rtx-cu12-libs", None),
+        ({"has_nvidia_driver": False}, "auto", None, None),
+        ({"cuda_major": 11}, "auto", None, None),
+        ({"machine": "aarch64"}, "auto", None, None),
+        ({}, "off", None, None),
+        ({"machine": "aarch64"}, "rtx", None, "no wheel"),
+        ({"python": (3, 14)}, "classic", None, "Python 3.14"),
+        ({}, "yes", None, "'yes'"),
+    ],
+)
+def test_tensorrt_fits_the_host_and_the_setting(changes, setting, libs, problem):
+    plan = make_plan(replace(STOCK, **changes), "auto", setting)
+    assert (plan.tensorrt and Requirement(plan.tensorrt.requirement("libs")).name) == libs
+    assert problem in plan.problem if problem else plan.problem is None
+
+
+@pytest.mark.parametrize("cuda", [12, 13])
+def test_the_extras_bring_what_the_installer_does(cuda):
+    project = pytest.importorskip("tomllib").loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    extras = project["project"]["optional-dependencies"]
+    plan = make_plan(replace(STOCK, cuda_major=cuda, python=(3, 12)))
+    rtx = [plan.tensorrt.requirement(part) for part in ("bindings", "libs")]
+    assert extras[f"rtx-cu{cuda}"] == rtx
+    assert [line.partition(";")[0] for line in extras[f"cuda{cuda}"]] == [plan.packages[1].requirement, *rtx]
 
 
 @pytest.mark.parametrize(
