@@ -1,29 +1,43 @@
 """The `sd-engines` command's arguments and exit statuses. It imports torch only once they have parsed."""
 
 import argparse
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ._errors import EngineError
+from ._errors import EngineError, one_line
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
+_DEVICE_HELP = "cpu, cuda or cuda:N (default: cuda where torch has it)"
 _MODEL_HELP = "a .safetensors checkpoint, or the folder of a diffusers pipeline or UNet"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     try:
-        from . import _commands
-
-        status: int = getattr(_commands, f"{arguments.pop('command')}_command")(**arguments)
+        return _command(arguments.pop("command"))(**arguments)
     except EngineError as error:
         print(f"sd-engines: {error}", file=sys.stderr)
         return _USER_ERROR
     except KeyboardInterrupt:
         print("sd-engines: Interrupted.", file=sys.stderr)
         return _INTERRUPTED
-    return status
+
+
+def _command(name: str) -> Callable[..., int]:
+    if name == "doctor":
+        from ._doctor_command import doctor_command
+
+        return doctor_command
+    try:
+        from . import _commands
+    except (ImportError, OSError) as error:
+        raise EngineError(
+            f"A package does not import: {one_line(error)}. Run `sd-engines doctor`."
+        ) from error
+    command: Callable[..., int] = getattr(_commands, f"{name}_command")
+    return command
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,7 +66,22 @@ def _parser() -> argparse.ArgumentParser:
         export.add_argument(
             f"--{flag}", type=_range, metavar="N|MIN,OPT,MAX", help=f"{unit}, in place of the preset's"
         )
+    weights = export.add_mutually_exclusive_group()
+    for flag, mode, summary in (
+        ("bake", "baked", "build this model's weights into the engine, which then serves no other"),
+        ("refit", "refit", "copy weights into the engine as it loads; needs TensorRT and the GPU itself"),
+    ):
+        weights.add_argument(f"--{flag}", dest="weights", action="store_const", const=mode, help=summary)
+    export.set_defaults(weights="inputs")
     _add_runtime_flags(export)
+    place = export.add_mutually_exclusive_group()
+    place.add_argument("--device", help=_DEVICE_HELP)
+    place.add_argument(
+        "--gpu-arch",
+        type=_gpu_arch,
+        metavar="N",
+        help="build with TensorRT for a compute capability, such as 89, with no GPU here",
+    )
     _add_store_flag(export)
 
     _add_store_flag(command("list", "List the engines in a store."))
@@ -79,13 +108,18 @@ def _parser() -> argparse.ArgumentParser:
         "--rounds", type=_count, default=3, metavar="N", help="timed steps for each side (default: 3)"
     )
     _add_runtime_flags(bench)
+    bench.add_argument("--device", help=_DEVICE_HELP)
+
+    doctor = command("doctor", "Try the driver, torch and each runtime, and say how to mend what is broken.")
+    doctor.add_argument("--device", help=_DEVICE_HELP)
     return parser
 
 
 def _add_runtime_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", default="auto", help="auto or ort")
-    parser.add_argument("--precision", default="auto", help="auto (fp16 on a GPU, else fp32), fp32 or fp16")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where torch has it)")
+    parser.add_argument("--backend", default="auto", help="auto, trt (TensorRT) or ort (ONNX Runtime)")
+    parser.add_argument(
+        "--precision", default="auto", help="auto (fp16 on a GPU, else fp32), fp32, fp16 or bf16"
+    )
 
 
 def _add_store_flag(parser: argparse.ArgumentParser) -> None:
@@ -96,6 +130,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a count; give a whole number from 1 up")
     return int(text)
+
+
+def _gpu_arch(text: str) -> int:
+    if not (match := re.fullmatch(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a compute capability; give it as 89, 8.9 or sm_89")
+    return int("".join(match.groups()))
 
 
 def _range(text: str) -> list[int]:

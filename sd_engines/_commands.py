@@ -1,25 +1,26 @@
-"""What each command of `sd-engines` does. Results go to standard output, progress to standard error."""
+"""What each command of `sd-engines` does."""
 
 import json
-import sys
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
+from ._backends import BACKENDS
 from ._bench.measure import run_bench
 from ._bench.report import bench_json, bench_rows
 from ._binding import Binding
+from ._engine import Engine, WeightMode
 from ._errors import EngineError
-from ._export import Request, export
+from ._export import Request, export, export_for_gpu
 from ._listing import COLUMNS, to_json, to_row, verdict
 from ._machine import default_device, with_index
 from ._presets import CUSTOM, Preset
 from ._profiles import Profile
-from ._progress import Progress
+from ._staleness import entries_here
 from ._store import Store
+from ._terminal import print_json, print_table, shown_progress
 from ._unet.layouts import LAYOUTS, random_model
-from ._unet.model import read_model
+from ._unet.model import Model, read_model
 
 _CHECK_FAILED = 1
 
@@ -29,38 +30,44 @@ def export_command(
     preset: str | None,
     backend: str,
     precision: str,
+    weights: str,
     device: str | None,
+    gpu_arch: int | None,
     store: str | None,
     as_json: bool,
     **ranges: list[int] | None,
 ) -> int:
     engines = Store(store)
-    request = Request.parse(engines, preset, backend=backend, precision=precision)
+    request = Request.parse(engines, preset, backend=backend, precision=precision, weights=weights)
     unet = read_model(model)
     axes = {"batch": "batch", "height": "height_px", "width": "width_px", "tokens": "tokens"}
     if changes := {axes[flag]: values for flag, values in ranges.items() if values}:
         base = request.preset.profile_for(unet.architecture.is_xl)
         request = replace(request, preset=Preset(CUSTOM, Profile.from_json(base.to_json() | changes)))
 
-    engine = export(Binding(unet, _device(device), backend), engines, request, _progress())
+    with shown_progress() as progress:
+        if gpu_arch is None:
+            engine = export(Binding(unet, _device(device), backend), engines, request, progress)
+        else:
+            engine = export_for_gpu(unet, gpu_arch, engines, request, progress)
     if as_json:
-        _print_json(to_json(engine))
+        print_json(to_json(engine))
     else:
         print(f"Exported engine {engine.id} to {engine.folder}")
-        print(f"It serves every {engine.family} checkpoint of this architecture: {engine.recipe.profile}.")
-        print(verdict(engine))
+        print(f"It serves {_whom_it_serves(engine, unet)}: {engine.recipe.profile}.")
+        print(verdict(engine) if gpu_arch is None or engine.check else _where_it_runs(engine))
     return _CHECK_FAILED if engine.status == "failed" else 0
 
 
 def list_command(store: str | None, as_json: bool) -> int:
     engines = Store(store)
-    entries = engines.entries()
+    entries = entries_here(engines)
     if as_json:
-        _print_json(list(map(to_json, entries)))
+        print_json(list(map(to_json, entries)))
     elif not entries:
         print(f"There are no engines in {engines.root}. Make one with `sd-engines export MODEL`.")
     else:
-        _print_table([COLUMNS, *map(to_row, entries)])
+        print_table([COLUMNS, *map(to_row, entries)])
         for entry in entries:
             if entry.status != "ready":
                 print(f"{entry.id}: {verdict(entry)}")
@@ -74,9 +81,12 @@ def remove_command(engine_id: str, store: str | None, as_json: bool) -> int:
 
 
 def inspect_command(model: str, store: str | None, as_json: bool) -> int:
-    architecture = read_model(model).architecture
+    unet = read_model(model)
+    architecture = unet.architecture
     engines = [
-        engine.id for engine in Store(store).engines() if engine.recipe.architecture == architecture.key
+        engine.id
+        for engine in Store(store).engines()
+        if engine.recipe.architecture == architecture.key and unet.may_run(engine.recipe)
     ]
     facts = {
         "family": architecture.family,
@@ -90,10 +100,10 @@ def inspect_command(model: str, store: str | None, as_json: bool) -> int:
         "engines": engines,
     }
     if as_json:
-        _print_json(facts)
+        print_json(facts)
     else:
         facts |= {"parameters": f"{architecture.parameter_count:,}", "engines": ", ".join(engines)}
-        _print_table([(name.replace("_", " "), str(value or "none")) for name, value in facts.items()])
+        print_table([(name.replace("_", " "), str(value or "none")) for name, value in facts.items()])
     return 0
 
 
@@ -122,12 +132,13 @@ def bench_command(
     unet = random_model(LAYOUTS[layout].architecture()) if model is None else read_model(model)
 
     shape = request.preset.profile.bounds.optimum._replace(unet_batch=batch)
-    result = run_bench(unet, _device(device), request, shape, rounds, _progress())
+    with shown_progress() as progress:
+        result = run_bench(unet, _device(device), request, shape, rounds, progress)
     subject = model or f"{layout} with random weights"
     if as_json:
-        _print_json(bench_json(subject, result))
+        print_json(bench_json(subject, result))
     else:
-        _print_table(bench_rows(subject, result))
+        print_table(bench_rows(subject, result))
     return 0
 
 
@@ -141,15 +152,16 @@ def _device(name: str | None) -> torch.device:
     return with_index(device)
 
 
-def _progress() -> Progress:
-    return Progress(lambda stage: print(f"{stage}...", file=sys.stderr))
+def _whom_it_serves(engine: Engine, model: Model) -> str:
+    if engine.recipe.weights is WeightMode.BAKED:
+        return f"only the weights of {model.name}, which are baked in"
+    return f"every {engine.family} checkpoint of this architecture"
 
 
-def _print_json(data: object) -> None:
-    print(json.dumps(data, indent=2))
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+def _where_it_runs(engine: Engine) -> str:
+    recipe = engine.recipe
+    return (
+        f"It was built for {recipe.target} and has not run. Copy its folder into the store of a machine with "
+        f"such a GPU and {BACKENDS[recipe.backend].title} {engine.backend_version}, "
+        "where its first use checks it against PyTorch."
+    )

@@ -1,13 +1,20 @@
+import io
 import json
-import operator
+import os
+import re
+import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from sd_engines._cli import main
+from sd_engines._doctor import Finding
+from sd_engines._errors import EngineError
+from sd_engines._terminal import shown_progress
 from tests import models
 
 SMALL = ("--height", "64", "--width", "32,64,128")
@@ -16,12 +23,12 @@ SMALL = ("--height", "64", "--width", "32,64,128")
 @pytest.fixture
 def run(capsys, store):
     def run(command, *arguments, status=0):
-        flags = () if command == "bench" else ("--store", store.root)
-        if command in ("bench", "export"):
+        flags = () if command == "doctor" else ("--store", store.root)
+        if command == "export" and "--gpu-arch" not in arguments:
             flags += ("--device", "cpu")
         assert main([command, *map(str, (*flags, *arguments))]) == status
         out, err = capsys.readouterr()
-        return err if status == 2 else json.loads(out) if "--json" in arguments else out
+        return err if status in (2, 130) else json.loads(out) if "--json" in arguments else out
 
     return run
 
@@ -68,8 +75,10 @@ def test_a_damaged_engine_is_listed_with_the_same_keys(run, checkpoint, store):
         (["--preset", "huge"], "Choose one of: Default"),
         (["--height", "500"], "multiples of 8"),
         (["--batch", "4,2,1"], "rising order"),
-        (["--backend", "tpu"], "Use auto or ort"),
+        (["--backend", "tpu"], "Use auto, trt or ort"),
         (["--precision", "bf16"], "Use fp32 or fp16"),
+        (["--refit"], "takes TensorRT and the GPU itself"),
+        (["--gpu-arch", "89", "--backend", "ort"], "Only TensorRT builds for a named GPU"),
         (["--device", "cuda:99"], "Use --device cpu"),
         (["--device", "gpu"], "Use cpu, cuda"),
     ],
@@ -109,13 +118,96 @@ def test_a_mistake_shows_no_traceback():
     assert "Traceback" not in done.stderr
 
 
-def test_bench_races_a_real_engine(run, checkpoint, engine_runs):
-    result = run("bench", checkpoint, "--size", "72x64", "--batch", "3", "--rounds", "2", "--json")
-    eager, engine = result["contenders"]
-    assert [len(eager["seconds"]), len(engine["seconds"])] == [2, 2]
-    assert engine["speedup"] == pytest.approx(
-        sum(map(operator.truediv, eager["seconds"], engine["seconds"])) / 2
-    )
-    assert 0 < result["error"] < 1e-4
-    assert [run["latent"].shape for run in engine_runs] == [(3, 4, 8, 9)] * 4  # two for the self-check
-    assert "Speed-up" in run("bench", "--layout", "small", "--size", "64", "--rounds", "1")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--bake", "--refit"], "not allowed with"),
+        (["--gpu-arch", "89", "--device", "cpu"], "not allowed with"),
+        (["--gpu-arch", "8"], "not a compute capability"),
+        (["--gpu-arch", "4090"], "not a compute capability"),
+    ],
+)
+def test_flags_that_do_not_parse_exit_with_2(flags, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", "model.safetensors", *flags])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("text", "number"), [("89", 89), ("8.9", 89), ("sm_89", 89), ("12.0", 120)])
+def test_a_gpu_arch_has_several_spellings(text, number, run, checkpoint, monkeypatch):
+    def refuse(gpu_arch):
+        raise EngineError(f"No builder for {gpu_arch!r}.")
+
+    monkeypatch.setattr("sd_engines._export.open_builder", refuse)
+    assert f"No builder for {number}." in run("export", checkpoint, "--gpu-arch", text, status=2)
+
+
+def test_a_baked_engine_serves_only_its_own_checkpoint(run, checkpoint, tmp_path):
+    assert "It serves only the weights of my model," in run("export", checkpoint, *SMALL, "--bake")
+    (engine,) = run("list", "--json")
+    assert (engine["kind"], engine["weights"], engine["baked_from"]) == ("baked", "baked", "my model")
+    other = models.save_checkpoint(models.build(seed=1), tmp_path / "other.safetensors")
+    assert [run("inspect", path, "--json")["engines"] for path in (checkpoint, other)] == [[engine["id"]], []]
+
+
+def test_ctrl_c_leaves_nothing(run, checkpoint, store, monkeypatch):
+    def interrupt(*_):
+        assert list(store.root.rglob("model.onnx"))
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("sd_engines._binding.compare", interrupt)
+    assert run("export", checkpoint, *SMALL, status=130).endswith("Interrupted.\n")
+    assert not store.root.exists()
+
+
+def test_a_log_gets_a_line_for_each_stage_and_tenth(capsys):
+    with shown_progress() as progress:
+        for fraction, stage in ((0.11, "Building"), (0.15, "Building"), (0.31, "Building"), (0.32, "Saving")):
+            progress.report(fraction, stage)
+    lines = re.findall(r"(\d+)% +\d+:\d\d  (\w+)\.\.\.\n", capsys.readouterr().err)
+    assert lines == [("11", "Building"), ("31", "Building"), ("32", "Saving")]
+
+
+def test_a_terminal_gets_one_line_that_is_wiped_at_the_end(monkeypatch):
+    was_drawn = threading.Event()
+
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+        def flush(self):
+            if re.search(r"42% +\d+:\d\d  Building", self.getvalue()):
+                was_drawn.set()
+
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    with shown_progress() as progress:
+        progress.report(0.42, "Building")
+        assert was_drawn.wait(60)
+    assert "\n" not in terminal.getvalue()
+    assert terminal.getvalue().split("\r")[-2].isspace()
+
+
+def test_the_doctor_gives_the_command_and_fails_only_for_what_is_broken(run, monkeypatch):
+    findings = [Finding("GPU", "absent", "There is none.")]
+    monkeypatch.setattr("sd_engines._doctor.examine", lambda device: findings)
+    assert run("doctor", "--json") == [
+        {"subject": "GPU", "status": "absent", "detail": "There is none.", "command": None}
+    ]
+    findings.append(Finding("TensorRT", "broken", "It does not load.", "pip install it"))
+    assert "For TensorRT, run:\n  pip install it" in run("doctor", status=1)
+
+
+def test_the_doctor_runs_when_torch_does_not_import(tmp_path):
+    for package in ("torch", "onnxruntime"):
+        (tmp_path / f"{package}.py").write_text("raise OSError('a library is missing')")
+
+    def run(*arguments):
+        command, environment = [sys.executable, "-m", "sd_engines", *arguments], {"PYTHONPATH": str(tmp_path)}
+        return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+    assert "Run `sd-engines doctor`" in run("list").stderr
+    done = run("doctor", "--json")
+    assert done.returncode == 1
+    (finding,) = (each for each in json.loads(done.stdout) if each["subject"] == "torch")
+    assert finding["status"] == "broken"
+    assert "a library is missing" in finding["detail"]
