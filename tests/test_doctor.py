@@ -11,6 +11,7 @@ import pytest
 from sd_engines._doctor import environment, examination, examine, isolation, onnx_runtime, tensor_rt
 from sd_engines._doctor.isolation import Outcome, run_probe
 from sd_engines._install import activation, python_command
+from sd_engines._install.editions import Edition
 from sd_engines._install.record import Record
 from sd_engines._install.shell import quoted, repair_command
 
@@ -159,7 +160,7 @@ def diagnose(monkeypatch):
         for module in (environment, onnx_runtime):
             monkeypatch.setattr(module, "installed", lambda *names: [n for n in names if n in distributions])
         monkeypatch.setattr(environment, "pip_install", lambda: ["pip", "install"])
-        monkeypatch.setattr(tensor_rt, "_is_installed", lambda module: outcomes["trt"] is not None)
+        monkeypatch.setattr(Edition, "importable_name", lambda edition: outcomes["trt"] and edition.module)
         return by_subject(device)
 
     return run
@@ -176,9 +177,11 @@ def test_two_onnx_runtimes_are_named_and_the_gpus_is_written_last(diagnose):
     assert pip_arguments(finding) == ["--force-reinstall", "--no-deps", "onnxruntime-gpu>=1.23,<1.27"]
 
 
-def test_a_missing_dependency_is_installed_and_not_skipped(diagnose):
-    outcome = Outcome({"missing_module": "google"}, "Importing onnx failed.")
-    assert pip_arguments(diagnose(ort=outcome, distributions=["onnx"])["ONNX Runtime"]) == ["onnx"]
+def test_a_missing_dependency_is_installed_and_nothing_is_replaced(diagnose):
+    outcome = Outcome({"missing_module": "typing_extensions"}, "Importing failed.")
+    findings = diagnose(torch=outcome, ort=outcome, distributions=["onnx"])
+    assert pip_arguments(findings["torch"]) == ["torch"]
+    assert pip_arguments(findings["ONNX Runtime"]) == ["onnx"]
 
 
 @linux_only
@@ -229,6 +232,12 @@ def test_in_a_webui_no_command_runs_pip(diagnose, record):
     assert findings["Installer"].detail == "The index did not answer."
     torch = diagnose(torch=torch_on("cuda:0", fault="No kernel image."))["torch"]
     assert (torch.status, torch.command) == ("broken", None)
+
+
+@linux_only
+@pytest.mark.parametrize(("capability", "title"), [((8, 9), "TensorRT-RTX 1"), ((9, 0), "TensorRT 1")])
+def test_of_two_editions_the_one_for_the_gpu_is_tried(diagnose, capability, title):
+    assert diagnose(driver=driver_for(capability))["TensorRT"].detail.startswith(title)
 
 
 def test_a_terminal_takes_the_settings_of_the_last_launch(diagnose, record):

@@ -105,6 +105,8 @@ class Machine:
         if in_webui():
             remedy = "torch belongs to the WebUI: start that once with --reinstall-torch."
             return Finding("torch", "broken", f"{detail} {remedy}")
+        if not self.torch.facts.get("missing_module", "torch").startswith("torch"):
+            return Finding("torch", "broken", detail, pip_command("torch"))  # keeps the build that is there
         # pip's default torch has CUDA only on Linux, and only for recent GPUs and drivers.
         is_recent = self.capability >= LEAST_CAPABILITY and self.driver_cuda >= (12, 0)
         if self.gpus and not (sys.platform == "linux" and is_recent):

@@ -23,7 +23,14 @@ def examine_onnx_runtime(machine: Machine, flavour: str) -> Finding:
     name = f"ONNX Runtime {outcome.facts['version']}"
     if machine.device is None:
         return _finding("broken", f"{name} imports, but cannot be tried without torch. Mend torch first.")
-    return _finding("ok", f"{name} runs a convolution on {outcome.facts['provider']}.")
+    return _finding("ok", f"{name} runs a convolution on {outcome.facts['provider']}.{_clash()}")
+
+
+def _clash() -> str:
+    rivals = [] if in_webui() else installed(*_DISTRIBUTIONS)
+    if len(rivals) < 2:
+        return ""
+    return f" {' and '.join(rivals)} overwrite each other's files whenever one is installed or removed."
 
 
 def _broken(machine: Machine, outcome: Outcome, flavour: str) -> Finding:
@@ -46,6 +53,5 @@ def _broken(machine: Machine, outcome: Outcome, flavour: str) -> Finding:
 
     if machine.uses_nvidia_gpu and machine.host.cuda_major == 12 and machine.torch.facts["cudnn"] < 90000:
         return _finding("broken", f"{detail} onnxruntime-gpu needs cuDNN 9: update torch to 2.4 or later.")
-    if len(rivals := installed(*_DISTRIBUTIONS)) > 1:
-        detail += f" {' and '.join(rivals)} are both installed, and overwrite each other's files."
-    return _finding("broken", detail, restore_command(plan.packages[1].requirement, missing_module=missing))
+    command = restore_command(plan.packages[1].requirement, missing_module=missing)
+    return _finding("broken", detail + _clash(), command)

@@ -156,7 +156,7 @@ def main(report: str, name: str, *arguments: str) -> None:
         except Exception as error:  # a broken native package can raise anything
             ending = {"error": one_line(error, 500)}
             if isinstance(error, ModuleNotFoundError):
-                ending["missing_module"] = error.name
+                ending["missing_module"] = error.name or ""
         file.write(json.dumps(ending) + "\n")
     os._exit(0)  # the answer is in, and a runtime that half started may hang on its way out
 

@@ -2,7 +2,6 @@
 
 import sys
 from functools import partial
-from importlib.util import find_spec
 
 from packaging.specifiers import SpecifierSet
 
@@ -30,24 +29,20 @@ def examine_tensorrt(machine: Machine, flavour: str, setting: str) -> Finding:
         )
     if sys.platform == "win32" and not machine.driver_cuda:
         return _finding("absent", "On Windows, TensorRT does not load without an NVIDIA driver.")
-    for edition in EDITIONS[setting]:
-        for module in (edition.module, f"{edition.module}_bindings"):
-            if _is_installed(module):
-                return _examine_copy(machine, setting, edition, module)
+    for edition in reversed(EDITIONS[setting]) if _needs_classic(machine) else EDITIONS[setting]:
+        if module := edition.importable_name():
+            return _examine_copy(machine, setting, edition, module)
     if not machine.uses_nvidia_gpu:
         return _finding("absent", "Not installed. It is needed only where torch runs on an NVIDIA GPU.")
     if in_webui() and setting == "auto" and flavour not in ("auto", "cuda"):
         return _finding("absent", f"Not installed, because {FLAVOUR_VARIABLE} is {flavour}.")
     if isinstance(reason := fit_tensorrt(machine.host, setting), str):
         return _finding("absent", reason)
-    return _broken(machine, setting, "Not installed, and this GPU can use it.")
+    return _broken(machine, setting, "Not installed.")
 
 
-def _is_installed(module: str) -> bool:
-    try:
-        return find_spec(module) is not None
-    except ValueError:  # it is imported, and has no spec
-        return True
+def _needs_classic(machine: Machine) -> bool:
+    return bool(machine.capability) and machine.capability not in _RTX_CAPABILITIES
 
 
 def _examine_copy(machine: Machine, setting: str, edition: Edition, module: str) -> Finding:
@@ -64,19 +59,18 @@ def _examine_copy(machine: Machine, setting: str, edition: Edition, module: str)
         return _broken(machine, setting, outcome.fault)
     if not SpecifierSet(edition.accepts).contains(version, prereleases=True):
         return _broken(machine, setting, f"{name} is outside {edition.accepts}. {outcome.fault}")
-    if device and edition is RTX and machine.driver_cuda < _RTX_CUDA:
+    if device and edition is RTX and not _needs_classic(machine) and machine.driver_cuda < _RTX_CUDA:
         remedy = f"Update NVIDIA's driver to one for CUDA {dotted(_RTX_CUDA)} or later."
         return _finding("broken", f"{name}: {outcome.fault} {remedy}")
     return _broken(machine, setting, f"{name}: {outcome.fault}")
 
 
 def _broken(machine: Machine, setting: str, detail: str) -> Finding:
-    if setting != "classic" and machine.capability and machine.capability not in _RTX_CAPABILITIES:
+    if setting != "classic" and _needs_classic(machine):
+        detail += f" This GPU needs classic {CLASSIC.title}, not {RTX.title}."
+        if in_webui() or setting == "rtx":
+            return _finding("broken", f"{detail} Set {TENSORRT_VARIABLE} to classic and restart.")
         setting = "classic"
-        detail += f" {RTX.title} is not made for this GPU: set {TENSORRT_VARIABLE}=classic"
-        if in_webui():
-            return _finding("broken", f"{detail} and restart the WebUI.")
-        detail += f" and install classic {CLASSIC.title}."
     # A copy that is there and broken deserves its command even beside a torch for the CPU.
     fit = fit_tensorrt(machine.host, "rtx" if setting == "auto" else setting)
     if isinstance(fit, str):

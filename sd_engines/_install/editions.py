@@ -1,6 +1,8 @@
-"""The two editions of TensorRT, and which one fits a host. Tables and pure functions."""
+"""The two editions of TensorRT, and which one fits a host."""
 
+import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from .host import Host
 from .settings import TENSORRT_VARIABLE
@@ -15,9 +17,14 @@ class Edition:
     pythons: range  # the minor versions of Python 3 that have a wheel
     has_libs_wheel: bool  # or else a stub, whose build step downloads the wheel from NVIDIA
 
+    def importable_name(self) -> str | None:
+        """What the back end would import. RTX often comes without its front package, which has no wheel."""
+        names = [self.module, f"{self.module}_bindings"] if self is RTX else [self.module]
+        return next((name for name in names if sys.modules.get(name) or find_spec(name)), None)
 
-RTX = Edition("TensorRT-RTX", "tensorrt_rtx", "1.7.1.116", ">=1.7,<2", range(10, 15), has_libs_wheel=True)
-CLASSIC = Edition("TensorRT", "tensorrt", "10.16.1.11", ">=10.16,<12", range(10, 14), has_libs_wheel=False)
+
+RTX = Edition("TensorRT-RTX", "tensorrt_rtx", "1.7.1.116", ">=1.4,<2", range(10, 15), has_libs_wheel=True)
+CLASSIC = Edition("TensorRT", "tensorrt", "10.16.1.11", ">=10.4,<12", range(10, 14), has_libs_wheel=False)
 EDITIONS = {"auto": (RTX, CLASSIC), "rtx": (RTX,), "classic": (CLASSIC,), "off": ()}
 """What each setting allows. The first is the one to install."""
 

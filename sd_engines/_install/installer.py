@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from .._errors import EngineError, one_line
@@ -18,7 +17,7 @@ from .probe import find_fault
 from .record import PRIVATE_FOLDER, Record, read_record, record_path, short_hash, write_record
 from .settings import FLAVOUR_VARIABLE, TENSORRT_VARIABLE, read_settings
 from .shell import repair_command
-from .wheels import folder_name, install_wheel
+from .wheels import NotInstalled, folder_name, install_wheel
 
 _RETRY_AFTER_S = 24 * 3600
 _PARTS = ("onnx", "onnxruntime", "tensorrt")
@@ -83,12 +82,19 @@ def _carry_out(plan: Plan, afresh: Collection[str]) -> Record:
     steps.append(partial(installation.add_libraries, plan.libraries))
     if plan.tensorrt:
         steps.append(partial(installation.add_tensorrt, plan.tensorrt))
-    failures = []
+    faults: list[str] = []
+    missed: dict[str, list[str]] = {}  # by cause, since offline they all have the same
     for step in steps:
         try:
             step()
+        except NotInstalled as error:
+            missed.setdefault(error.cause, []).extend(error.requirements)
         except EngineError as error:
-            failures.append(str(error))
+            faults.append(str(error))
+    failures = [
+        *(str(NotInstalled(wheels, cause)) for cause, wheels in missed.items()),
+        *dict.fromkeys(faults),
+    ]
     record = Record(modules=installation.modules, libraries=installation.libraries, failure=plan.problem)
     if not failures:
         return record
@@ -117,8 +123,8 @@ class _Installation:
         edition = tensorrt.edition
         front, bindings, libs = edition.module, f"{edition.module}_bindings", f"{edition.module}_libs"
         package = Package(front, tensorrt.requirement("bindings"), edition.accepts)
-        in_host = package if find_spec(front) else replace(package, module=bindings)
-        if "tensorrt" not in self.afresh and not find_fault(in_host):
+        in_host = edition.importable_name()
+        if in_host and "tensorrt" not in self.afresh and not find_fault(replace(package, module=in_host)):
             return
         libs_folder = self._wheel("tensorrt", tensorrt.requirement("libs"), edition.has_libs_wheel)
         folder = self._wheel("tensorrt", package.requirement)

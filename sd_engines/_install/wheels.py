@@ -15,6 +15,15 @@ from .record import short_hash
 _STALL_LIMIT_S = "20"
 
 
+class NotInstalled(EngineError):
+    def __init__(self, requirements: list[str], cause: str) -> None:
+        super().__init__(
+            f"Could not install {' or '.join(requirements)}: {cause}. "
+            "Check the network, the free disk space and, if you use a mirror, INDEX_URL."
+        )
+        self.requirements, self.cause = requirements, cause
+
+
 def folder_name(requirement: str) -> str:
     return f"{re.split('[<=>]', requirement)[0]}-{short_hash(requirement)}"
 
@@ -31,10 +40,7 @@ def install_wheel(requirement: str, folder: Path, *, binary_only: bool = True, r
             command += ["--index-url", index_url]
         result = subprocess.run([*command, requirement], capture_output=True, text=True, errors="replace")
         if result.returncode != 0:
-            raise EngineError(
-                f"Could not install {requirement}: {_cause(result.stderr)}. "
-                "Check the network, the free disk space and, if you use a mirror, INDEX_URL."
-            )
+            raise NotInstalled([requirement], _cause(result.stderr))
         if replace and folder.exists():
             _move_aside(folder, Path(scratch, "o"))
         if not folder.exists():  # another WebUI may have been quicker

@@ -27,5 +27,5 @@ name, source = CONTENTS[wheel]
 file = Path(sys.argv[sys.argv.index("--target") + 1], name)
 file.parent.mkdir(parents=True)
 file.write_text("raise ImportError('DLL load failed')" if wheel == os.environ.get("BROKEN") else source)
-if wheel == os.environ.get("UNREACHABLE"):
+if os.environ.get("UNREACHABLE") in (wheel, "all"):
     sys.exit(f"WARNING: Retrying (Retry(total=0))\nERROR: No matching distribution found for {wheel}")

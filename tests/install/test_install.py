@@ -79,8 +79,11 @@ def test_offline_is_recorded_not_retried_at_once_and_cleared_by_success(webui):
 
 
 def test_another_index_is_tried_at_once(webui):
-    webui.launch(UNREACHABLE="onnx")
-    assert webui.launch(INDEX_URL="https://mirror.invalid/simple") == ["onnx"]
+    webui.launch(UNREACHABLE="all")
+    assert "onnx==" in webui.output
+    assert "onnxruntime>=" in webui.output
+    assert webui.output.count("did not answer") == 1
+    assert webui.launch(INDEX_URL="https://mirror.invalid/simple") == ["onnx", "onnxruntime"]
 
 
 def test_a_wheel_that_does_not_import_is_reported_and_not_used(webui):
