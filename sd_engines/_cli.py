@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     _add_store_flag(inspect)
 
-    bench = command("bench", "Export an engine into a temporary store, and race it against PyTorch.")
+    bench = command("bench", "Race torch.compile and every kind of engine against eager PyTorch.")
     source = bench.add_mutually_exclusive_group()
     source.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL_HELP)
     source.add_argument("--layout", help="with random weights: small, sd15 (the default), sd21 or sdxl")
@@ -105,7 +105,18 @@ def _parser() -> argparse.ArgumentParser:
         "--batch", type=_count, default=2, metavar="N", help="UNet batch; 2 (the default) is one picture"
     )
     bench.add_argument(
-        "--rounds", type=_count, default=3, metavar="N", help="timed steps for each side (default: 3)"
+        "--rounds", type=_count, metavar="N", help="timed steps for each side (default: 3, or 30 on a GPU)"
+    )
+    bench.add_argument(
+        "--contenders",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        metavar="NAME,...",
+        help="of trt, trt-refit, trt-baked, ort, ort-baked and compile (default: all)",
+    )
+    bench.add_argument(
+        "--compile-mode",
+        choices=("default", "reduce-overhead", "max-autotune"),
+        help="torch.compile's (default: reduce-overhead on a GPU)",
     )
     _add_runtime_flags(bench)
     bench.add_argument("--device", help=_DEVICE_HELP)

@@ -6,8 +6,10 @@ from dataclasses import replace
 import torch
 
 from ._backends import BACKENDS
-from ._bench.measure import run_bench
-from ._bench.report import bench_json, bench_rows
+from ._bench import report
+from ._bench.entrants import line_up, named
+from ._bench.host import DiffusersHost
+from ._bench.measure import profile_for, race
 from ._binding import Binding
 from ._engine import Engine, WeightMode
 from ._errors import EngineError
@@ -112,33 +114,48 @@ def bench_command(
     layout: str | None,
     size: tuple[int, int],
     batch: int,
-    rounds: int,
+    rounds: int | None,
+    contenders: list[str] | None,
+    compile_mode: str | None,
     backend: str,
     precision: str,
     device: str | None,
     as_json: bool,
 ) -> int:
-    width_px, height_px = size
-    profile = {
-        "batch": [1, *[(batch + 1) // 2] * 2],
-        "height_px": height_px,
-        "width_px": width_px,
-        "tokens": 75,
-    }
-    request = Request.parse(Store(), profile=profile, backend=backend, precision=precision)
+    shape = profile_for(*size, batch).bounds.optimum._replace(unet_batch=batch)
+    request = Request.parse(Store(), backend=backend, precision=precision)
+    entrants = named(contenders, backend) if contenders else None
     layout = layout or "sd15"
     if layout not in LAYOUTS:
         raise EngineError(f"There is no layout {layout!r}. Use one of: {', '.join(LAYOUTS)}.")
     unet = random_model(LAYOUTS[layout].architecture()) if model is None else read_model(model)
 
-    shape = request.preset.profile.bounds.optimum._replace(unet_batch=batch)
     with shown_progress() as progress:
-        result = run_bench(unet, _device(device), request, shape, rounds, progress)
+        progress.report(0, "Reading the weights")
+        host = DiffusersHost(unet, _device(device), backend, request.precision)
+        result = race(
+            host.binding,
+            progress,
+            precision=request.precision,
+            shape=shape,
+            rounds=rounds,
+            entrants=entrants or line_up(host.binding, backend),
+            compile_mode=compile_mode,
+            watch=host.watch,
+        )
     subject = model or f"{layout} with random weights"
+    if not as_json:
+        print_table([("Model", f"{subject}, {report.setting(result)}"), ("Hardware", str(result.hardware))])
+        print()
+        print_table([report.COLUMNS, *report.rows(result)])
+        print("", *report.remarks(result), "", sep="\n")
+    if not result.engines:
+        reasons = dict.fromkeys(each.reason for each in result.skipped if each.entrant.backend)
+        raise EngineError(f"There is no engine to time. {' '.join(reasons)}")
     if as_json:
-        print_json(bench_json(subject, result))
+        print_json(report.to_json(subject, result))
     else:
-        print_table(bench_rows(subject, result))
+        print_table(report.engine_rows(result))
     return 0
 
 

@@ -1,1 +1,1 @@
-"""`sd-engines bench`: every figure is a ratio between contenders that take turns in one run."""
+"""`sd-engines bench`: every speed-up is a ratio against eager steps that take turns with the contender's."""

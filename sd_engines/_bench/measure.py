@@ -1,148 +1,102 @@
-"""Takes the benchmark's measurements."""
+"""Runs the benchmark: each contender in turn, against eager PyTorch."""
 
-import tempfile
-import time
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import torch
 
-from .._backends import Runner
 from .._binding import Binding
-from .._check import machine, relative_error
-from .._dispatch import Choice, Dispatcher, Served
-from .._engine import Engine
-from .._errors import EngineError
-from .._export import Request, export
-from .._listing import verdict
-from .._machine import peak_bytes, return_freed_memory, timed, torch_memory_errors, used_bytes
-from .._profiles import CallShape
+from .._check import Unchecked
+from .._errors import Cancelled, EngineError
+from .._export import Request
+from .._machine import timed, torch_memory_errors
+from .._precision import Precision
+from .._presets import CUSTOM, DEFAULT, Preset
+from .._profiles import PIXELS_PER_LATENT, CallShape, Profile
 from .._progress import Progress
-from .._store import Store
 from .._unet.call import Call
-from .._unet.model import Model
-from .._unet.reference import diffusers_module, diffusers_reference, reference_dtype
-from .._weights.lazy import Weights
-from ..hosts._watch import LayerWatch, WeightWatch
+from .compiled import race_compiled
+from .engine import race_engine
+from .entrants import EAGER, Entrant, line_up
+from .hardware import Hardware, settled_bytes
+from .result import Contender, Result, Skipped
+from .track import Leg, Track, warm_step
 
+__all__ = ["Result", "profile_for", "race"]
 
-@dataclass(frozen=True)
-class Result:
-    engine: Engine
-    machine: str
-    shape: CallShape
-    error: float
-    eager_seconds: list[float]
-    engine_seconds: list[float]
-    routing_seconds: list[float]
-    """Of an engine's step: checking the inputs, picking the engine, and looking for NaN."""
-    watching_seconds: list[float]
-    """Of an engine's step: looking over every layer and weight for changes, as inside a WebUI."""
-    export_seconds: float
-    store_bytes: int
-    weight_bytes: int
-    loaded_bytes: int
-    """What the engine adds to the weights, after its steps."""
-    unloaded_bytes: int
-    """What is left of that after unloading."""
-    peak_bytes: int | None
-    """The most that either side added at any moment. Only the CPU's is known."""
+_CPU_ROUNDS = 3
+_GPU_ROUNDS = 30
+_START = 0.1
+"""Of the progress, where the first contender begins."""
 
 
 @torch.no_grad()
-def run_bench(
-    model: Model, device: torch.device, request: Request, shape: CallShape, rounds: int, progress: Progress
+def race(
+    binding: Binding,
+    progress: Progress,
+    *,
+    precision: Precision | None = None,
+    shape: CallShape | None = None,
+    rounds: int | None = None,
+    entrants: Sequence[Entrant] | None = None,
+    compile_mode: str | None = None,
+    watch: Callable[[], object] = lambda: None,
 ) -> Result:
-    with torch_memory_errors(), tempfile.TemporaryDirectory() as folder:
-        progress.report(0, "Reading the weights")
-        binding = _TimedBinding(model, device, request.backend)
-        precision = request.precision or binding.usual_precision
-        dtype = reference_dtype(device, precision)
-        # As in a WebUI: the weights are in memory, and both sides work from the same tensors.
-        tensors = {name: tensor.to(device, dtype, copy=True) for name, tensor in model.weights.items()}
-        binding.set_weights(Model(model.architecture, Weights.of(tensors)))
-        module = diffusers_module(binding.model, device, dtype)
-        eager = diffusers_reference(module)
-        layers, weights = LayerWatch(module), WeightWatch(module.parameters())
-        call = Call.example(model.architecture, shape, device)
-        before = _settled_bytes(device)
+    """One contender is loaded at a time, and none at the end. No store is touched.
 
-        store = Store(folder)
-        engine, export_seconds = timed(
-            lambda: export(binding, store, request, progress, check_at=shape), device
-        )
-        if engine.status == "failed":
-            raise EngineError(f"There is no engine to time. {verdict(engine)}")
-        dispatcher = Dispatcher(binding, store)
+    `watch` is what the binding's host does before each call on an engine. It counts as the engine's time.
+    """
+    architecture, device = binding.model.architecture, binding.device
+    precision = precision or binding.usual_precision
+    shape = shape or DEFAULT.profile_for(architecture.is_xl).bounds.optimum._replace(unet_batch=2)
+    entrants = line_up(binding) if entrants is None else entrants
+    preset = Preset(CUSTOM, profile_for(*_size_px(shape), shape.unet_batch))
 
-        def step() -> torch.Tensor:
-            checked = Call.checked(model.architecture, call.latent, call.timesteps, call.context, call.y)
-            outcome = dispatcher.run(checked, Choice(precision))
-            assert isinstance(outcome, Served), outcome
-            return outcome.noise
+    progress.report(_START / 2, f"{EAGER.title}: Warming up")
+    binding.unload()
+    try:
+        with torch_memory_errors():
+            reference = binding.reference_for(binding.model, device, precision)
+            call = Call.example(architecture, shape, device)
+            before = settled_bytes(device)
+            noise, most_bytes = warm_step(lambda: reference.run(call), device)
+    except Unchecked as reason:
+        raise EngineError(f"There is no PyTorch to race against: {reason}.") from reason
+    weight_bytes = sum(tensor.nbytes for tensor in binding.model.weights.values())
+    rounds = rounds or (_GPU_ROUNDS if device.type == "cuda" else _CPU_ROUNDS)
+    track = Track(binding, lambda: reference.run(call), noise, rounds, weight_bytes)
 
-        eager_seconds, engine_seconds, routing_seconds, watching_seconds = [], [], [], []
-        for index in range(rounds):
-            progress.report(index / rounds, f"Round {index + 1} of {rounds}")
-            theirs, seconds = timed(lambda: eager.run(call), device)
-            eager_seconds.append(seconds)
-            watching_seconds.append(timed(lambda: (layers.changed(), weights.changed()), device)[1])
-            binding.seconds_in_runner = 0
-            ours, seconds = timed(step, device)
-            engine_seconds.append(seconds + watching_seconds[-1])
-            routing_seconds.append(seconds - binding.seconds_in_runner)
+    def run(entrant: Entrant, leg: Progress) -> Contender:
+        if entrant.backend is None or entrant.weights is None:
+            return race_compiled(track, reference, call, compile_mode, leg)
+        request = Request(preset, entrant.backend, precision, entrant.weights)
+        return race_engine(track, entrant, request, call, watch, leg)
 
-        loaded = _settled_bytes(device)
-        binding.unload()
-        return Result(
-            engine,
-            machine(binding.best_backend, device),
-            shape,
-            relative_error(ours, theirs),
-            eager_seconds,
-            engine_seconds,
-            routing_seconds,
-            watching_seconds,
-            export_seconds,
-            store_bytes=sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()),
-            weight_bytes=sum(tensor.nbytes for tensor in tensors.values()),
-            loaded_bytes=loaded - before,
-            peak_bytes=peak_bytes() - before if device.type == "cpu" else None,
-            unloaded_bytes=_settled_bytes(device) - before,
-        )
+    contenders, skipped, share = [], [], (1 - _START) / len(entrants)
+    for index, entrant in enumerate(entrants):
+        start = _START + index * share
+        try:
+            with torch_memory_errors():
+                contenders.append(run(entrant, Leg(progress, start, start + share, entrant.title)))
+        except Cancelled:
+            raise
+        except EngineError as error:
+            skipped.append(Skipped(entrant, str(error)))
+
+    seconds = contenders[0].eager_seconds if contenders else [timed(track.eager, device)[1]]
+    eager = Contender(EAGER, seconds, seconds, 0.0, weight_bytes + max(0, most_bytes - before))
+    hardware = Hardware.of(device)
+    return Result(
+        architecture.family, hardware, precision, shape, weight_bytes, [eager, *contenders], skipped
+    )
 
 
-class _TimedBinding(Binding):
-    """Clocks the runner, so that the rest of a step's time can be put down to routing."""
-
-    seconds_in_runner = 0.0
-
-    def runner(self, engine: Engine) -> Runner:
-        return _TimedRunner(super().runner(engine), self)
-
-
-@dataclass
-class _TimedRunner:
-    runner: Runner
-    binding: _TimedBinding
-
-    def bind(self, weights: Weights) -> None:
-        self.runner.bind(weights)
-
-    def run(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        start = time.perf_counter()
-        noise = self.runner.run(inputs)
-        self.binding.seconds_in_runner += time.perf_counter() - start
-        return noise
-
-    def trim(self) -> None:
-        self.runner.trim()
-
-    def close(self) -> None:
-        self.runner.close()
+def profile_for(width_px: int, height_px: int, unet_batch: int) -> Profile:
+    """Of the engines that race."""
+    pictures = (unet_batch + 1) // 2
+    return Profile.from_json(
+        {"batch": [1, pictures, pictures], "height_px": height_px, "width_px": width_px, "tokens": 75}
+    )
 
 
-def _settled_bytes(device: torch.device) -> int:
-    return_freed_memory(device)
-    return used_bytes(device)
+def _size_px(shape: CallShape) -> tuple[int, int]:
+    return shape.latent_width * PIXELS_PER_LATENT, shape.latent_height * PIXELS_PER_LATENT

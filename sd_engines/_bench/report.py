@@ -1,71 +1,125 @@
-"""The benchmark's result as JSON and as a table."""
+"""A benchmark's result as JSON, and as the words and cells that the command line and the tab show."""
 
-import operator
+from dataclasses import asdict
 from statistics import median
 from typing import Any
 
 from .._listing import size_text
-from .measure import Result
+from .result import Contender, Result
+
+COLUMNS = ("Rank", "Contender", "Speed-up", "Rounds", "Step", "Error", "Memory", "Build")
 
 
-def bench_json(subject: str, result: Result) -> dict[str, Any]:
-    recipe = result.engine.recipe
-    eager = median(result.eager_seconds)
-    # Round by round, because a shared machine's own speed drifts.
-    speedups = list(map(operator.truediv, result.eager_seconds, result.engine_seconds))
+def to_json(subject: str, result: Result) -> dict[str, Any]:
+    """Needs an engine that ran. The keys from `machine` on describe the first."""
     return {
         "model": subject,
-        "family": result.engine.family,
-        "machine": result.machine,
-        "precision": recipe.precision.value,
+        "family": result.family,
+        "hardware": asdict(result.hardware),
+        "precision": result.precision.value,
         "size": result.shape.size,
         "unet_batch": result.shape.unet_batch,
-        "contenders": [
-            {"name": "eager", "seconds": result.eager_seconds, "speedup": 1.0},
-            {"name": recipe.backend, "seconds": result.engine_seconds, "speedup": median(speedups)},
+        "contenders": [_contender_json(each, result) for each in result.contenders],
+        "skipped": [
+            {"name": each.entrant.name, "title": each.entrant.title, "reason": each.reason}
+            for each in result.skipped
         ],
-        "error": result.error,
-        "export_seconds": result.export_seconds,
-        "export_in_eager_steps": result.export_seconds / eager,
-        "store_bytes": result.store_bytes,
-        "routing_seconds": median(result.routing_seconds),
-        "watching_seconds": median(result.watching_seconds),
+        "goal": result.goal,
         "weight_bytes": result.weight_bytes,
-        "memory_in_weights": 1 + result.loaded_bytes / result.weight_bytes,
-        "memory_in_weights_at_peak": result.peak_bytes and 1 + result.peak_bytes / result.weight_bytes,
-        "memory_in_weights_after_unload": 1 + result.unloaded_bytes / result.weight_bytes,
+        **_first_engine(result),
     }
 
 
-def bench_rows(subject: str, result: Result) -> list[tuple[str, str]]:
-    data = bench_json(subject, result)
-    eager, engine = data["contenders"]
+def setting(result: Result) -> str:
+    return f"{result.shape.size}, UNet batch {result.shape.unet_batch}, {result.precision}"
+
+
+def rows(result: Result) -> list[tuple[str, ...]]:
+    """One cell for each of `COLUMNS`, fastest first."""
+    return [_row(rank, contender) for rank, contender in enumerate(result.ranked, 1)]
+
+
+def remarks(result: Result) -> list[str]:
+    lines = []
+    if result.goal and result.engines:
+        best = max(result.engines, key=lambda contender: contender.speedup)
+        outcome = "meets" if best.speedup >= result.goal else "misses"
+        lines.append(f"Goal: {result.goal}x in fp16. The best engine {outcome} it, at {best.speedup:.2f}x.")
+    lines += (f"{each.entrant.title}: {each.note}" for each in result.contenders if each.note)
+    return lines + [f"{each.entrant.title} did not run. {each.reason}" for each in result.skipped]
+
+
+def engine_rows(result: Result) -> list[tuple[str, str]]:
+    """What the first engine costs beside its time."""
+    data = _first_engine(result)
+    export = f"{data['export_seconds']:.1f} s, or {data['export_in_eager_steps']:.1f} eager steps"
+    memory = [f"{data['memory_in_weights']:.2f}x the weights' {size_text(result.weight_bytes)}"]
+    if peak := data["memory_in_weights_at_peak"]:
+        memory.append(f"{peak:.2f}x at the peak")
+    memory.append(f"{data['memory_in_weights_after_unload']:.2f}x after unloading")
     return [
-        ("Model", f"{subject}, {data['size']}, UNet batch {data['unet_batch']}, {data['precision']}"),
-        ("Machine", data["machine"]),
-        ("Eager PyTorch", _times(eager["seconds"])),
-        (f"Engine ({engine['name']})", _times(engine["seconds"])),
-        ("Speed-up", f"{engine['speedup']:.2f}x"),
-        ("Error", f"{data['error']:.1e} of the largest value"),
-        (
-            "Export and check",
-            f"{data['export_seconds']:.1f} s, or {data['export_in_eager_steps']:.1f} eager steps",
-        ),
+        ("Engine", result.engines[0].entrant.title),
+        ("Export and check", export),
         ("Stored", size_text(data["store_bytes"])),
         ("Routing", f"{data['routing_seconds'] * 1000:.2f} ms a call"),
         ("Watch for patches", f"{data['watching_seconds'] * 1000:.2f} ms a call, in a WebUI only"),
-        ("Memory", _memory(data)),
+        ("Memory", "; ".join(memory)),
     ]
 
 
-def _memory(data: dict[str, Any]) -> str:
-    parts = [f"{data['memory_in_weights']:.2f}x the weights' {size_text(data['weight_bytes'])}"]
-    if peak := data["memory_in_weights_at_peak"]:
-        parts.append(f"{peak:.2f}x at the peak")
-    return "; ".join([*parts, f"{data['memory_in_weights_after_unload']:.2f}x after unloading"])
+def _first_engine(result: Result) -> dict[str, Any]:
+    first = result.engines[0]
+    costs, export_seconds = first.costs, first.build_seconds
+    assert costs is not None
+    assert export_seconds is not None
+    return {
+        "machine": costs.machine,
+        "error": first.error,
+        "export_seconds": export_seconds,
+        "export_in_eager_steps": export_seconds / median(first.eager_seconds),
+        "store_bytes": costs.store_bytes,
+        "routing_seconds": median(costs.routing_seconds),
+        "watching_seconds": median(costs.watching_seconds),
+        "memory_in_weights": 1 + costs.loaded_bytes / result.weight_bytes,
+        "memory_in_weights_at_peak": costs.peak_bytes and 1 + costs.peak_bytes / result.weight_bytes,
+        "memory_in_weights_after_unload": 1 + costs.unloaded_bytes / result.weight_bytes,
+    }
 
 
-def _times(seconds: list[float]) -> str:
+def _contender_json(contender: Contender, result: Result) -> dict[str, Any]:
+    entrant, costs = contender.entrant, contender.costs
+    return {
+        "name": entrant.name,
+        "title": entrant.title,
+        "backend": entrant.backend,
+        "backend_version": costs and costs.engine.backend_version,
+        "weights": entrant.weights and entrant.weights.value,
+        "rank": 1 + result.ranked.index(contender),
+        "speedup": contender.speedup,
+        "seconds": contender.seconds,
+        "eager_seconds": contender.eager_seconds,
+        "error": contender.error,
+        "memory_bytes": contender.memory_bytes,
+        "build_seconds": contender.build_seconds,
+        "store_bytes": costs and costs.store_bytes,
+        "note": contender.note,
+    }
+
+
+def _row(rank: int, contender: Contender) -> tuple[str, ...]:
+    speedups, build_seconds = contender.speedups, contender.build_seconds
+    is_eager = build_seconds is None
     return (
-        f"{median(seconds):.3f} s a step (median of {len(seconds)}; {min(seconds):.3f} to {max(seconds):.3f})"
+        str(rank),
+        contender.entrant.title,
+        f"{contender.speedup:.2f}x",
+        "-" if is_eager else f"{min(speedups):.2f} to {max(speedups):.2f}",
+        _time_text(median(contender.seconds)),
+        "-" if is_eager else f"{contender.error:.1e}",
+        size_text(contender.memory_bytes),
+        "-" if build_seconds is None else f"{build_seconds:.1f} s",
     )
+
+
+def _time_text(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"

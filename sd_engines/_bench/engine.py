@@ -1,0 +1,125 @@
+"""An engine as a contender: exported into a temporary store, and called as a host calls it."""
+
+import tempfile
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from .._backends import Runner
+from .._binding import Binding
+from .._check import machine
+from .._dispatch import Choice, Dispatcher, Served
+from .._engine import Engine
+from .._errors import EngineError
+from .._export import Request, export
+from .._listing import verdict
+from .._machine import peak_bytes, timed
+from .._progress import Progress
+from .._store import Store
+from .._unet.call import Call
+from .._weights.lazy import Weights
+from .entrants import Entrant
+from .hardware import settled_bytes
+from .result import Contender, EngineCosts
+from .track import Leg, Track
+
+
+def race_engine(
+    track: Track,
+    entrant: Entrant,
+    request: Request,
+    call: Call,
+    watch: Callable[[], object],
+    progress: Progress,
+) -> Contender:
+    binding, device = track.binding, track.binding.device
+    before = settled_bytes(device)
+    with tempfile.TemporaryDirectory() as folder:
+        store = Store(folder)
+        try:
+            engine, build_seconds = timed(
+                lambda: export(binding, store, request, Leg(progress, 0, 0.5), check_at=call.shape), device
+            )
+            if engine.status == "failed":
+                raise EngineError(verdict(engine))
+            steps = _ClockedSteps(binding, store, engine, call, watch)
+            binding.runner(engine)  # loading is no part of a step
+            contender = track.run(entrant, steps.take, before, progress)
+            loaded = settled_bytes(device)
+            store_bytes = sum(path.stat().st_size for path in store.root.rglob("*") if path.is_file())
+        finally:
+            binding.unload()
+    # The first of the steps were not timed ones.
+    routing, watching = (times[-track.rounds :] for times in (steps.routing_seconds, steps.watching_seconds))
+    costs = EngineCosts(
+        engine,
+        machine(binding.backends[engine.recipe.backend], device),
+        routing,
+        watching,
+        store_bytes,
+        loaded_bytes=loaded - before,
+        unloaded_bytes=settled_bytes(device) - before,
+        peak_bytes=peak_bytes() - before if device.type == "cpu" else None,
+    )
+    return replace(contender, build_seconds=build_seconds, costs=costs)
+
+
+class _ClockedSteps(Dispatcher):
+    """Clocks the runner, so that the rest of a step's time can be put down to routing."""
+
+    def __init__(
+        self, binding: Binding, store: Store, engine: Engine, call: Call, watch: Callable[[], object]
+    ) -> None:
+        super().__init__(binding, store)
+        self._choice = Choice(engine.recipe.precision, engine_id=engine.id)
+        self._call, self._watch = call, watch
+        self._runner_seconds: list[float] = []
+        self.routing_seconds: list[float] = []
+        self.watching_seconds: list[float] = []
+
+    def take(self) -> torch.Tensor:
+        start = time.perf_counter()
+        self._watch()
+        watched = time.perf_counter()
+        self._runner_seconds.clear()
+        call, architecture = self._call, self.binding.model.architecture
+        outcome = self.run(
+            Call.checked(architecture, call.latent, call.timesteps, call.context, call.y), self._choice
+        )
+        if not isinstance(outcome, Served):
+            raise EngineError(f"It would not be used: {outcome.reason}.")
+        self.routing_seconds.append(time.perf_counter() - watched - sum(self._runner_seconds))
+        self.watching_seconds.append(watched - start)
+        return outcome.noise
+
+    def _runner(self, engine: Engine) -> Runner:
+        return _ClockedRunner(super()._runner(engine), self.binding.device, self._runner_seconds)
+
+
+@dataclass
+class _ClockedRunner:
+    runner: Runner
+    device: torch.device
+    seconds: list[float]
+
+    def run(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        noise, seconds = timed(lambda: self.runner.run(inputs), self.device)
+        self.seconds.append(seconds)
+        return noise
+
+    def copied(self, weights: Weights) -> Collection[str]:
+        return self.runner.copied(weights)
+
+    def bind(self, weights: Weights) -> None:
+        self.runner.bind(weights)
+
+    def trim(self) -> None:
+        self.runner.trim()
+
+    def unbind(self) -> None:
+        self.runner.unbind()
+
+    def close(self) -> None:
+        self.runner.close()

@@ -1,0 +1,57 @@
+"""Who may race eager PyTorch, and in which order."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from .._backends import BACKENDS, backend_names
+from .._binding import Binding
+from .._engine import WeightMode
+from .._errors import EngineError
+
+
+class Entrant(NamedTuple):
+    name: str
+    title: str
+    backend: str | None = None
+    weights: WeightMode | None = None
+
+
+def _engine(backend: str, weights: WeightMode) -> Entrant:
+    name = backend if weights is WeightMode.INPUTS else f"{backend}-{weights.value}"
+    return Entrant(name, f"{BACKENDS[backend].title}, {weights.value}", backend, weights)
+
+
+EAGER = Entrant("eager", "Eager PyTorch")
+COMPILE = Entrant("compile", "torch.compile")
+_ENTRANTS = (*(_engine(backend, weights) for weights in WeightMode for backend in BACKENDS), COMPILE)
+"""The engine that a plain export gives goes first, since a process has only one peak of memory.
+
+The compiler goes last, since it stays in memory.
+"""
+
+
+def line_up(binding: Binding, backend: str = "auto") -> list[Entrant]:
+    """Everyone. A back end that does not work here is entered once, so that the result says why."""
+
+    def weight_modes(name: str) -> Collection[WeightMode]:
+        return binding.backends[name].weight_modes if name in binding.backends else [WeightMode.INPUTS]
+
+    asked = backend_names(backend)
+    return [
+        each
+        for each in _ENTRANTS
+        if each.backend is None or (each.backend in asked and each.weights in weight_modes(each.backend))
+    ]
+
+
+def named(names: Collection[str], backend: str = "auto") -> list[Entrant]:
+    """Eager PyTorch always runs, named or not."""
+    known = [each for each in _ENTRANTS if each.backend in (None, *backend_names(backend))]
+    if unknown := set(names) - {each.name for each in (EAGER, *known)}:
+        scope = "" if backend == "auto" else f" with --backend {backend}"
+        choices = ", ".join(each.name for each in known)
+        raise EngineError(f"There is no contender {min(unknown)!r}{scope}. Choose among: {choices}.")
+    chosen = [each for each in known if each.name in names]
+    if not any(each.backend for each in chosen):
+        raise EngineError(f"None of the contenders is an engine. Add one, such as {known[0].name}.")
+    return chosen

@@ -1,0 +1,90 @@
+"""Times one contender against eager PyTorch."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from .._binding import Binding
+from .._check import relative_error
+from .._errors import EngineError
+from .._machine import timed
+from .._progress import Progress
+from .entrants import Entrant
+from .hardware import with_peak_bytes
+from .result import Contender
+
+Step = Callable[[], torch.Tensor]
+
+_GPU_WARM_UP_STEPS = 4
+"""Both engines and torch.compile record a CUDA graph on their second run, and clocks take a while to rise."""
+_BLOCKS = 3
+
+
+class Leg(Progress):
+    """One contender's share of a benchmark's progress."""
+
+    def __init__(self, whole: Progress, start: float, end: float, title: str | None = None) -> None:
+        super().__init__()
+        self._whole, self._start, self._end, self._title = whole, start, end, title
+
+    def report(self, fraction: float, stage: str) -> None:
+        titled = f"{self._title}: {stage}" if self._title else stage
+        self._whole.report(self._start + fraction * (self._end - self._start), titled)
+        self.fraction, self.stage = fraction, stage
+
+    @property
+    def cancelled(self) -> bool:
+        return self._whole.cancelled
+
+
+@dataclass(frozen=True)
+class Track:
+    """What is the same for every contender."""
+
+    binding: Binding
+    eager: Step
+    eager_noise: torch.Tensor
+    rounds: int
+    weight_bytes: int
+
+    def run(self, entrant: Entrant, step: Step, bytes_before: int, progress: Progress) -> Contender:
+        """Warms `step` up, measures its memory and error, then lets it take turns with eager steps."""
+        device = self.binding.device
+        progress.report(0.5, "Warming up")
+        noise, most_bytes = warm_step(step, device)
+        if not math.isfinite(error := relative_error(noise, self.eager_noise)):
+            raise EngineError("Its result, or PyTorch's own, is NaN. Use another precision.")
+
+        seconds: list[float] = []
+        eager_seconds: list[float] = []
+        takes_blocks = self.binding.holds_a_copy
+        for count in _block_sizes(self.rounds, _BLOCKS if takes_blocks else self.rounds):
+            self.binding.give_way()
+            for side, times in ((self.eager, eager_seconds), (step, seconds)):
+                if takes_blocks:  # the weights have just moved, and an engine has to bind them again
+                    side()
+                    _warm_up(side, device)
+                for _ in range(count):
+                    done = (len(seconds) + len(eager_seconds)) / (2 * self.rounds)
+                    progress.report(0.6 + 0.4 * done, "Timing")
+                    times.append(timed(side, device)[1])
+        memory_bytes = self.weight_bytes + max(0, most_bytes - bytes_before)
+        return Contender(entrant, seconds, eager_seconds, error, memory_bytes)
+
+
+def warm_step(step: Step, device: torch.device) -> tuple[torch.Tensor, int]:
+    """Its result, and the most memory in use while it ran."""
+    _warm_up(step, device)
+    noise, most_bytes = with_peak_bytes(step, device)
+    return noise.cpu(), most_bytes  # a CUDA graph's next replay would write over it
+
+
+def _warm_up(step: Step, device: torch.device) -> None:
+    for _ in range(_GPU_WARM_UP_STEPS if device.type == "cuda" else 0):
+        step()
+
+
+def _block_sizes(rounds: int, blocks: int) -> Iterator[int]:
+    return filter(None, (len(range(start, rounds, blocks)) for start in range(blocks)))
