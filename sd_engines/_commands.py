@@ -148,7 +148,7 @@ def bench_command(
         print_table([("Model", f"{subject}, {report.setting(result)}"), ("Hardware", str(result.hardware))])
         print()
         print_table([report.COLUMNS, *report.rows(result)])
-        print("", *report.remarks(result), "", sep="\n")
+        print(*report.remarks(result), "", sep="\n")
     if not result.engines:
         reasons = dict.fromkeys(each.reason for each in result.skipped if each.entrant.backend)
         raise EngineError(f"There is no engine to time. {' '.join(reasons)}")

@@ -11,8 +11,9 @@ from ._export import Request
 from ._listing import to_json
 from ._progress import Progress
 from ._service import Service
+from ._staleness import entries_here
 
-_TEXT_FIELDS = ("preset", "backend", "precision")
+_TEXT_FIELDS = ("preset", "backend", "precision", "weights")
 _JSON_BODY = Body(default=None)
 
 
@@ -22,7 +23,7 @@ def make_router(service: Service, guards: Sequence[params.Depends]) -> APIRouter
 
     def list_engines() -> Any:
         with _user_errors():
-            return [to_json(entry) for entry in service.store.entries()]
+            return [to_json(entry) for entry in entries_here(service.store, service.device)]
 
     def export_engine(body: Any = _JSON_BODY) -> Any:
         with _user_errors():

@@ -3,22 +3,37 @@
 import logging
 import threading
 import time
-from typing import Protocol
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
 
+import torch
+
+from ._bench.result import Result
 from ._engine import Engine
 from ._errors import Cancelled, EngineError, one_line
 from ._export import Request
 from ._progress import Progress
 from ._store import Store
 
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 
 class Service(Protocol):
     store: Store
 
+    @property
+    def device(self) -> torch.device:
+        """Where the host runs its UNet."""
+
     def export(self, request: Request, progress: Progress) -> Engine:
         """Exports for the selected checkpoint, once the jobs ahead in the host's queue are done."""
+
+    def rebuild(self, engine_id: str, progress: Progress) -> Engine:
+        """Builds a stale engine again for this machine. It waits as an export does."""
+
+    def bench(self, progress: Progress) -> Result:
+        """Races every contender on the selected checkpoint. It waits as an export does."""
 
     def remove(self, engine_id: str) -> None: ...
 
@@ -35,15 +50,17 @@ class Service(Protocol):
         """A sentence on what ran the most recent picture."""
 
 
-class ExportJob:
-    """An export on a thread of its own, so that a page can watch it, cancel it, or go away."""
+class Job(Generic[_T]):
+    """Work on a thread of its own, so that a page can watch it, cancel it, or go away."""
 
-    def __init__(self, service: Service, request: Request) -> None:
-        self.request = request
+    def __init__(self, noun: str, subject: str, work: Callable[[Progress], _T]) -> None:
+        self.noun = noun
+        """What it is, such as "export"."""
+        self.subject = subject
         self.progress = Progress()
-        self.outcome: Engine | EngineError | None = None
+        self.outcome: _T | EngineError | None = None
         self._started = time.monotonic()
-        self._thread = threading.Thread(target=self._run, args=(service, request), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
         self._thread.start()
 
     @property
@@ -58,14 +75,15 @@ class ExportJob:
             self.outcome = Cancelled()
         return self.outcome is not None
 
-    def _run(self, service: Service, request: Request) -> None:
+    def _run(self, work: Callable[[Progress], _T]) -> None:
         try:
-            self.outcome = service.export(request, self.progress)
+            self.outcome = work(self.progress)
         except EngineError as error:
-            self.outcome = error.with_traceback(None)  # its frames would keep the model in memory
+            # Its frames and those of its causes would keep the model in memory.
+            self.outcome = Cancelled() if isinstance(error, Cancelled) else EngineError(str(error))
         except Exception as error:
-            _log.exception("The export failed")
+            _log.exception("The %s failed", self.noun)
             self.outcome = EngineError(
-                f"The export failed ({type(error).__name__}: {one_line(error)}). "
+                f"The {self.noun} failed ({type(error).__name__}: {one_line(error)}). "
                 "Please report this, with the traceback from the console."
             )

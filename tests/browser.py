@@ -48,8 +48,11 @@ class Tab:
         self.part(name).locator("input").click()
         self.part(name).locator("li", has_text=text).first.click()
 
+    def unfold(self, title):
+        self.part(title.lower()).get_by_text(title, exact=True).first.click()
+
     def set_static_ranges(self, side_px):
-        self.part("advanced").get_by_text("Advanced").click()
+        self.unfold("Advanced")
         self.part("static").locator("input").check()
         self.wait_for("serves", "Advanced")
         for axis in ("Width", "Height"):

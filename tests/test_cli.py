@@ -16,6 +16,7 @@ from sd_engines._doctor import Finding
 from sd_engines._errors import EngineError
 from sd_engines._terminal import shown_progress
 from tests import models
+from tests.stale import export_stale
 
 SMALL = ("--height", "64", "--width", "32,64,128")
 
@@ -148,6 +149,11 @@ def test_a_baked_engine_serves_only_its_own_checkpoint(run, checkpoint, tmp_path
     assert (engine["kind"], engine["weights"], engine["baked_from"]) == ("baked", "baked", "my model")
     other = models.save_checkpoint(models.build(seed=1), tmp_path / "other.safetensors")
     assert [run("inspect", path, "--json")["engines"] for path in (checkpoint, other)] == [[engine["id"]], []]
+
+
+def test_list_says_why_an_engine_is_stale(run, store):
+    export_stale(store)
+    assert "stale and never loaded: it was built for another GPU (sm_75)" in run("list")
 
 
 def test_ctrl_c_leaves_nothing(run, checkpoint, store, monkeypatch):

@@ -1,36 +1,40 @@
 """What the tab's controls do. Each method takes their values and returns what to show."""
 
-import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import gradio as gr
 
+from .. import _doctor
 from .._backends import BACKENDS
 from .._engine import Engine
-from .._errors import Cancelled, EngineError
+from .._errors import EngineError
 from .._export import Request
 from .._listing import verdict
 from .._presets import BUILT_IN, CUSTOM, DEFAULT, all_presets, find_preset, remove_preset, save_preset
 from .._profiles import Profile
-from .._service import ExportJob, Service
-from . import _html
+from .._service import Service
+from .._staleness import entries_here
+from . import _chart, _html
+from ._jobs import JobSlot, View, refusal
 
 AXES = {"width_px": "Width", "height_px": "Height", "batch": "Batch size", "tokens": "Prompt tokens"}
 """The profile's axes in the order of the form. Each has three boxes: minimum, optimum, maximum."""
 
 BACKEND_CHOICES = {"auto": "auto"} | {backend.title: name for name, backend in BACKENDS.items()}
+WEIGHT_CHOICES = {"as inputs": "inputs", "refit": "refit", "baked in": "baked"}
 
 Update = Any
-_POLL_SECONDS = 0.3
 _SWITCHED_OFF = 'Engines are switched off. Set "SD Unet" to "Automatic" under Settings, Stable Diffusion.'
 
 
 class Actions:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._job: ExportJob | None = None
-        self._starting = threading.Lock()
+        self.exports = JobSlot("export", partial(self._built, "Exported"))
+        self.rebuilds = JobSlot("rebuild", partial(self._built, "Rebuilt"))
+        self.benchmarks = JobSlot("benchmark", _chart.benchmark, keeps_result=True)
 
     def preset_names(self) -> list[str]:
         try:
@@ -39,12 +43,12 @@ class Actions:
             presets = list(BUILT_IN)
         return [*(preset.name for preset in presets), CUSTOM]
 
-    def overview(self) -> tuple[str, str, Update]:
-        """The status lines, the table of engines, and the choice of engine to delete."""
+    def overview(self) -> tuple[str, str, Update, Update, Update]:
+        """The status lines, the table, the engines to delete, those to rebuild, and the latter's row."""
         service = self._service
         problems, entries = [service.problem(), None if service.is_switched_on() else _SWITCHED_OFF], []
         try:
-            entries = service.store.entries()
+            entries = entries_here(service.store, service.device)
             all_presets(service.store)
         except EngineError as error:
             problems.append(str(error))
@@ -53,7 +57,14 @@ class Actions:
         labels = [
             entry.label if isinstance(entry, Engine) else f"Unreadable [{entry.id}]" for entry in entries
         ]
-        return status, _html.table(entries), gr.update(choices=labels, value=None)
+        stale = [entry.label for entry in entries if isinstance(entry, Engine) and entry.stale]
+        return (
+            status,
+            _html.table(entries),
+            gr.update(choices=labels, value=None),
+            gr.update(choices=stale, value=next(iter(stale), None)),
+            gr.update(visible=bool(stale)),
+        )
 
     def pick_preset(self, name: str) -> list[Update]:
         """What it serves, the "static" switch, and the boxes."""
@@ -83,67 +94,53 @@ class Actions:
         return _html.note(f'Removed the preset "{name}". Its engines stay.', "good"), default
 
     def export(
-        self, preset: str, backend: str, precision: str, static: bool, *boxes: float | None
-    ) -> Iterator[tuple[str, Update, Update]]:
-        """The message, and the Export and Cancel buttons."""
+        self, preset: str, backend: str, precision: str, weights: str, static: bool, *boxes: float | None
+    ) -> Iterator[View]:
         try:
             name, profile = (None, _ranges(static, boxes)) if preset == CUSTOM else (str(preset), None)
-            backend = BACKEND_CHOICES.get(backend, backend)
-            job = self._start(Request.parse(self._service.store, name, profile, backend, precision))
+            backend, weights = BACKEND_CHOICES.get(backend, backend), WEIGHT_CHOICES.get(weights, weights)
+            request = Request.parse(self._service.store, name, profile, backend, precision, weights)
         except EngineError as error:
-            yield _html.note(str(error), "bad"), *_buttons(busy=False)
+            yield refusal(str(error))
         else:
-            yield from self._follow(job)
+            yield from self.exports.run(request, request.preset.name, partial(self._service.export, request))
 
-    def rejoin(self) -> Iterator[tuple[str, Update, Update]]:
-        """Shows a page that has just loaded the export that is under way."""
-        if (job := self._job) is not None and not job.wait(0):
-            yield from self._follow(job)
+    def rebuild(self, label: str | None) -> Iterator[View]:
+        if label:
+            engine_id = _id_in(label)
+            yield from self.rebuilds.run(engine_id, engine_id, partial(self._service.rebuild, engine_id))
         else:
-            yield "", *_buttons(busy=False)
+            yield refusal("Choose the engine to rebuild first.")
 
-    def cancel(self) -> None:
-        if self._job is not None:
-            self._job.progress.cancel()
+    def bench(self) -> Iterator[View]:
+        yield from self.benchmarks.run(None, "Benchmark", self._service.bench)
+
+    def examine(self) -> Iterator[tuple[str, Update]]:
+        """The findings, and the button."""
+        yield _html.note("Trying the driver, torch and each runtime..."), gr.update(interactive=False)
+        yield _html.findings(_doctor.examine(str(self._service.device))), gr.update(interactive=True)
 
     def delete(self, label: str | None) -> str:
         if not label:
             return _html.note("Choose the engine to delete first.", "bad")
-        engine_id = label.rpartition("[")[2].rstrip("]")
+        engine_id = _id_in(label)
         try:
             self._service.remove(engine_id)
         except EngineError as error:
             return _html.note(str(error), "bad")
         return _html.note(f"Deleted engine {engine_id}.", "good")
 
-    def _start(self, request: Request) -> ExportJob:
-        with self._starting:
-            if self._job is None or self._job.wait(0):
-                self._job = ExportJob(self._service, request)
-            elif self._job.request != request:
-                name = self._job.request.preset.name
-                raise EngineError(f'"{name}" is being exported. Reload the page to watch or cancel it.')
-            return self._job
-
-    def _follow(self, job: ExportJob) -> Iterator[tuple[str, Update, Update]]:
-        while not job.wait(_POLL_SECONDS):
-            yield _html.progress(job), *_buttons(busy=True)
-        yield self._ending(job), *_buttons(busy=False)
-
-    def _ending(self, job: ExportJob) -> str:
-        outcome = job.outcome
-        if not isinstance(outcome, Engine):
-            return _html.note(str(outcome), "plain" if isinstance(outcome, Cancelled) else "bad")
-        text = f"Exported {outcome.preset} for {outcome.family}. {verdict(outcome)}"
+    def _built(self, verb: str, engine: Engine) -> str:
+        text = f"{verb} {engine.preset} for {engine.model_text}. {verdict(engine)}"
         if not self._service.is_switched_on():
             return _html.note(f"{text} {_SWITCHED_OFF}")
-        if outcome.status == "ready":
+        if engine.status == "ready":
             return _html.note(f"{text} Now generate as always.", "good")
-        return _html.note(text, "bad" if outcome.status == "failed" else "plain")
+        return _html.note(text, "bad" if engine.status == "failed" else "plain")
 
 
-def _buttons(busy: bool) -> tuple[Update, Update]:
-    return gr.update(interactive=not busy), gr.update(interactive=busy)
+def _id_in(label: str) -> str:
+    return label.rpartition("[")[2].rstrip("]")
 
 
 def _ranges(static: bool, boxes: tuple[float | None, ...]) -> dict[str, object]:

@@ -1,18 +1,31 @@
 """Lays the tab out, and wires its controls to `Actions`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gradio as gr
 
+from .._precision import Precision
 from .._presets import CUSTOM, DEFAULT
 from .._service import Service
-from . import _html
-from ._actions import AXES, BACKEND_CHOICES, Actions
+from . import _chart, _html
+from ._actions import AXES, BACKEND_CHOICES, WEIGHT_CHOICES, Actions
+from ._jobs import JobSlot, View
 
 _INTRODUCTION = (
     'Pick a preset, click "Export Engine", then generate as always. One engine serves every checkpoint '
     "of the same kind as the selected one. Whatever it cannot do runs on PyTorch, as before."
+)
+_WEIGHTS = (
+    'Weights "as inputs" serve every checkpoint. "refit" (TensorRT) copies each checkpoint into the engine '
+    'as it loads. "baked in" serves only the selected one. The benchmark says which is fastest here.'
+)
+_BENCHMARK = (
+    "Races torch.compile and every kind of engine against eager PyTorch, on the selected checkpoint. It "
+    "takes several minutes, other jobs wait for it, and your engines stay as they are."
+)
+_DOCTOR = (
+    "Tries the driver, the GPU, torch and each runtime, and gives the command that mends what is broken."
 )
 _SCRIPT_ARGUMENT = "_js" if gr.__version__.startswith("3.") else "js"
 
@@ -32,7 +45,7 @@ _REFRESH_WHEN_SHOWN = """() => {
 
 
 def build_tab(service: Service, has_queue: bool = True) -> gr.Blocks:
-    """Without Gradio's queue there is no progress to show, and an export answers when it is done."""
+    """Without Gradio's queue there is no progress to show, and a job answers when it is done."""
     actions = Actions(service)
     with gr.Blocks(analytics_enabled=False) as blocks:
         tab = _Tab(actions.preset_names())
@@ -45,24 +58,30 @@ def build_tab(service: Service, has_queue: bool = True) -> gr.Blocks:
 
 class _Tab:
     def __init__(self, preset_names: list[str]) -> None:
-        gr.HTML(f"{_html.STYLE}<p>{_INTRODUCTION}</p>")
+        gr.HTML(f"{_html.STYLE}{_chart.STYLE}<p>{_INTRODUCTION}</p>")
         self.status = gr.HTML(elem_id="sd_engines_status")
         with gr.Row(equal_height=False):
-            with gr.Column():
+            with gr.Column(scale=3):
                 self._lay_out_export(preset_names)
-            with gr.Column(), gr.Accordion("Advanced", open=False, elem_id="sd_engines_advanced"):
+            with gr.Column(scale=2), gr.Accordion("Advanced", open=False, elem_id="sd_engines_advanced"):
                 self._lay_out_ranges()
         self._lay_out_engines()
+        with gr.Accordion("Benchmark", open=False, elem_id="sd_engines_benchmark"):
+            self._lay_out_benchmark()
+        with gr.Accordion("Doctor", open=False, elem_id="sd_engines_doctor"):
+            self._lay_out_doctor()
 
     def _lay_out_export(self, preset_names: list[str]) -> None:
         with gr.Row():
             self.preset = _dropdown("Preset", preset_names, DEFAULT.name, scale=2)
             self.backend = _dropdown("Back end", list(BACKEND_CHOICES), "auto")
-            self.precision = _dropdown("Precision", ["auto", "fp16", "fp32"], "auto")
+            self.precision = _dropdown("Precision", ["auto", *(each.value for each in Precision)], "auto")
+            self.weights = _dropdown("Weights", list(WEIGHT_CHOICES), next(iter(WEIGHT_CHOICES)))
         self.serves = gr.HTML(elem_id="sd_engines_serves")
+        gr.HTML(_html.legend(_WEIGHTS))
         with gr.Row():
             self.export = gr.Button("Export Engine", variant="primary", scale=3, elem_id="sd_engines_export")
-            self.cancel = gr.Button("Cancel", interactive=False, elem_id="sd_engines_cancel")
+            self.cancel = _cancel_button("cancel")
         self.message = gr.HTML(elem_id="sd_engines_message")
 
     def _lay_out_ranges(self) -> None:
@@ -80,14 +99,36 @@ class _Tab:
     def _lay_out_engines(self) -> None:
         gr.HTML("<h3>Your engines</h3>")
         self.table = gr.HTML(elem_id="sd_engines_table")
+        with gr.Row(visible=False) as self.stale_row:
+            self.stale = _dropdown("Stale engine", [], None, scale=4)
+            self.rebuild = gr.Button("Rebuild", variant="primary", elem_id="sd_engines_rebuild")
+            self.cancel_rebuild = _cancel_button("cancel_rebuild")
+        self.rebuilt = gr.HTML(elem_id="sd_engines_rebuilt")
         with gr.Row():
             self.doomed = _dropdown("Engine to delete", [], None, scale=4)
             self.delete = gr.Button("Delete", elem_id="sd_engines_delete")
             self.refresh = gr.Button("Refresh", elem_id="sd_engines_refresh")
 
+    def _lay_out_benchmark(self) -> None:
+        with gr.Row():
+            with gr.Column(scale=4):
+                gr.HTML(f"<p>{_BENCHMARK}</p>")
+            self.bench = gr.Button("Run benchmark", elem_id="sd_engines_bench")
+            self.cancel_bench = _cancel_button("cancel_bench")
+        self.race = gr.HTML(elem_id="sd_engines_race")
+
+    def _lay_out_doctor(self) -> None:
+        with gr.Row():
+            with gr.Column(scale=5):
+                gr.HTML(f"<p>{_DOCTOR}</p>")
+            self.examine = gr.Button("Run doctor", elem_id="sd_engines_examine")
+        self.findings = gr.HTML(elem_id="sd_engines_findings")
+
     def wire(self, actions: Actions, blocks: gr.Blocks, has_queue: bool) -> None:
         ranges = [self.static, *self.boxes]
-        overview = _event(actions.overview, [], [self.status, self.table, self.doomed])
+        overview = _event(
+            actions.overview, [], [self.status, self.table, self.doomed, self.stale, self.stale_row]
+        )
         show_preset = _event(actions.pick_preset, [self.preset], [self.serves, *ranges])
 
         blocks.load(**overview).then(**show_preset)
@@ -106,13 +147,29 @@ class _Tab:
         self.save.click(**_event(actions.save_preset, [self.name, *ranges], [self.message, self.preset]))
         self.forget.click(**_event(actions.remove_preset, [self.preset], [self.message, self.preset]))
 
-        form = [self.preset, self.backend, self.precision, *ranges]
-        progress = [self.message, self.export, self.cancel]
-        export = actions.export if has_queue else lambda *values: [*actions.export(*values)][-1]
-        self.export.click(**_event(export, form, progress)).then(**overview)
-        self.cancel.click(**_event(actions.cancel, [], []), queue=False)
-        if has_queue:
-            blocks.load(**_event(actions.rejoin, [], progress)).then(**overview)
+        def streamed(action: Callable[..., Iterator[object]]) -> Callable[..., object]:
+            return action if has_queue else lambda *values: [*action(*values)][-1]
+
+        def wire_job(
+            slot: JobSlot[Any], action: Callable[..., Iterator[View]], form: list[Any], *view: Any
+        ) -> None:
+            _, start, cancel = view
+            start.click(**_event(streamed(action), form, list(view))).then(**overview)
+            cancel.click(**_event(slot.cancel, [], []), queue=False)
+            if has_queue:
+                blocks.load(**_event(slot.rejoin, [], list(view))).then(**overview)
+
+        form = [self.preset, self.backend, self.precision, self.weights, *ranges]
+        wire_job(actions.exports, actions.export, form, self.message, self.export, self.cancel)
+        wire_job(
+            actions.rebuilds, actions.rebuild, [self.stale], self.rebuilt, self.rebuild, self.cancel_rebuild
+        )
+        wire_job(actions.benchmarks, actions.bench, [], self.race, self.bench, self.cancel_bench)
+        self.examine.click(**_event(streamed(actions.examine), [], [self.findings, self.examine]))
+
+
+def _cancel_button(name: str) -> gr.Button:
+    return gr.Button("Cancel", interactive=False, elem_id=f"sd_engines_{name}")
 
 
 def _event(function: Callable[..., object] | None, inputs: list[Any], outputs: list[Any]) -> dict[str, Any]:

@@ -67,7 +67,9 @@ def _cold_compiler() -> Iterator[Any]:
         undo.enter_context(_module_class_kept())
         dynamo, inductor = map(importlib.import_module, ("torch._dynamo", "torch._inductor.utils"))
         _let_this_thread_record_graphs()
-        undo.enter_context(inductor.fresh_inductor_cache())
+        cache = contextlib.ExitStack()
+        undo.callback(cache.close)  # told of an error, torch would keep the folder
+        cache.enter_context(inductor.fresh_inductor_cache())
         _forget_the_cache_folder()
         undo.callback(_forget_the_cache_folder)
         undo.callback(_stop_workers)
@@ -119,8 +121,7 @@ def _forget_the_cache_folder() -> None:
 def _stop_workers() -> None:
     if newer := sys.modules.get("torch._inductor.async_compile"):
         newer.shutdown_compile_workers()
-    elif older := sys.modules.get("torch._inductor.codecache"):
-        pool = older.AsyncCompile.process_pool
-        if pool.cache_info().currsize:
-            pool().shutdown()
-            pool.cache_clear()
+    elif older := getattr(sys.modules.get("torch._inductor.codecache"), "AsyncCompile", None):
+        if older.process_pool.cache_info().currsize:
+            older.process_pool().shutdown()
+        older.process_pool.cache_clear()

@@ -13,6 +13,7 @@ from .._precision import Precision
 from .._presets import CUSTOM, DEFAULT, Preset
 from .._profiles import PIXELS_PER_LATENT, CallShape, Profile
 from .._progress import Progress
+from .._unet.architecture import Architecture
 from .._unet.call import Call
 from .compiled import race_compiled
 from .engine import race_engine
@@ -47,7 +48,7 @@ def race(
     """
     architecture, device = binding.model.architecture, binding.device
     precision = precision or binding.usual_precision
-    shape = shape or DEFAULT.profile_for(architecture.is_xl).bounds.optimum._replace(unet_batch=2)
+    shape = shape or _usual_shape(architecture)
     entrants = line_up(binding) if entrants is None else entrants
     preset = Preset(CUSTOM, profile_for(*_size_px(shape), shape.unet_batch))
 
@@ -96,6 +97,11 @@ def profile_for(width_px: int, height_px: int, unet_batch: int) -> Profile:
     return Profile.from_json(
         {"batch": [1, pictures, pictures], "height_px": height_px, "width_px": width_px, "tokens": 75}
     )
+
+
+def _usual_shape(architecture: Architecture) -> CallShape:
+    """One picture, with guidance."""
+    return DEFAULT.profile_for(architecture.is_xl).bounds.optimum._replace(unet_batch=2)
 
 
 def _size_px(shape: CallShape) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from fastapi import Depends, FastAPI, Header, HTTPException
 from fastapi.testclient import TestClient
 
 from tests.engines import SMALL
+from tests.stale import export_stale
 
 ENGINES, EXPORT = "/sd-engines/v1/engines", "/sd-engines/v1/export"
 
@@ -29,11 +30,23 @@ def test_export_list_delete(host, unet):
     assert client.get(ENGINES).json() == []
 
 
+def test_an_export_can_bake_the_weights_in(host, unet):
+    engine = serve(host).post(EXPORT, json={"profile": SMALL, "weights": "baked"}).json()
+    assert (engine["kind"], engine["weights"], engine["check"]["passed"]) == ("baked", "baked", True)
+
+
+def test_an_engine_for_another_gpu_is_listed_as_stale(host, adapter):
+    export_stale(adapter.store)
+    (engine,) = serve(host).get(ENGINES).json()
+    assert (engine["status"], engine["target"]) == ("stale", "sm_75")
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         ({"preset": "huge"}, "Choose one of"),
         ({"preset": 5}, "as a string"),
+        ({"weights": "melted"}, "Use inputs, refit or baked"),
         ({"preset": "Default", "profile": SMALL}, "one of them"),
         ({"profile": SMALL | {"width_px": 7}}, "between 8"),
         ({"model": "model.safetensors"}, "no field 'model'"),

@@ -1,12 +1,26 @@
 """The tab in a browser, on whichever Gradio is installed, around the stand-in WebUI."""
 
+import re
+from dataclasses import replace
+
 import pytest
 
+from sd_engines._bench.entrants import named
+from sd_engines._bench.measure import race
+from sd_engines._doctor import Finding
+from sd_engines._errors import BuildFailed
+from sd_engines._precision import Precision
 from sd_engines._presets import BUILT_IN, all_presets
+from sd_engines._profiles import CallShape
+from sd_engines._progress import Progress
 from tests import models
 from tests.browser import Tab, open_page
+from tests.engines import bind
+from tests.stale import export_stale
 
 gr = pytest.importorskip("gradio")
+
+TINY = CallShape(2, 8, 8, 77)
 
 
 @pytest.fixture
@@ -70,7 +84,75 @@ def test_a_user_saves_a_preset_cancels_exports_generates_and_deletes(tab, host, 
     tab.wait_for("table", "No engines yet")
     assert adapter.store.entries() == []
 
-    tab.part("advanced").get_by_text("Advanced").click()
+    tab.unfold("Advanced")
     tab.part("forget").click()
     tab.wait_for("serves", "256 to 4096")
     assert len(all_presets(adapter.store)) == len(BUILT_IN)
+
+
+def test_a_user_rebuilds_bakes_benchmarks_and_sees_the_doctor(tab, host, adapter, monkeypatch):
+    stale = export_stale(adapter.store)
+    tab.open()
+    tab.wait_for("table", "built for another GPU (sm_75)")
+    with host.queue_lock:
+        tab.part("rebuild").click()
+        tab.wait_for("rebuilt", "Waiting for the WebUI")
+        tab.part("cancel_rebuild").click()
+        tab.wait_for("rebuilt", "The rebuild was cancelled")
+    assert adapter.store.engines() == [stale]
+    tab.part("rebuild").click()
+    tab.wait_for("rebuilt", "Rebuilt Custom")
+    tab.part("rebuild").wait_for(state="hidden")
+    (engine,) = adapter.store.engines()
+    assert (engine.recipe.target, engine.recipe.profile) == (None, stale.recipe.profile)
+
+    def fail(request, _progress):
+        raise BuildFailed(f"No {request.backend} {request.precision} {request.weights.value}:\n<a>\n<b>")
+
+    monkeypatch.setattr(adapter, "export", fail)
+    for name, choice in (("back_end", "TensorRT"), ("precision", "bf16"), ("weights", "baked in")):
+        tab.choose(name, choice)
+    tab.part("export").click()
+    tab.wait_for("message", "No trt bf16 baked")
+    assert tab.part("message").locator("samp").inner_text() == "<a>\n<b>"
+
+    monkeypatch.setattr("sd_engines._bench.measure.line_up", lambda _binding: named(["ort", "ort-refit"]))
+    monkeypatch.setattr("sd_engines._bench.measure._usual_shape", lambda _architecture: TINY)
+    tab.unfold("Benchmark")
+    with host.queue_lock:
+        tab.part("bench").click()
+        tab.wait_for("race", "Waiting for the WebUI")
+        tab.part("cancel_bench").click()
+        tab.wait_for("race", "The benchmark was cancelled")
+    tab.part("bench").click()
+    tab.wait_for("race", "ONNX Runtime, refit did not run")
+    assert tab.part("race").locator(".sd-engines-bar").count() == 2
+    assert adapter.store.engines() == [engine]
+
+    def examine(device):
+        return [Finding("TensorRT", "broken", f"<b>Not on {device}</b>", 'pip install "it<2"')]
+
+    monkeypatch.setattr("sd_engines._doctor.examine", examine)
+    tab.unfold("Doctor")
+    tab.part("examine").click()
+    tab.wait_for("findings", '<b>Not on cpu</b>pip install "it<2"')
+
+
+def test_the_chart_draws_speed_ups_and_the_goal_to_one_scale():
+    from sd_engines.ui._chart import benchmark
+
+    result = race(bind(), Progress(), shape=TINY, rounds=1, entrants=named(["ort", "ort-refit"]))
+    (eager, engine), (skipped,) = result.contenders, result.skipped
+    on_a_gpu = replace(
+        result,
+        hardware=replace(result.hardware, device="cuda", processor="<GPU>"),
+        precision=Precision.FP16,
+        contenders=[eager, replace(engine, seconds=[1.0], eager_seconds=[4.0])],
+        skipped=[replace(skipped, reason="<why>")],
+    )
+    html = benchmark(on_a_gpu)
+    assert re.findall(r'bar (\w+)" style="width: (.*?)%', html) == [("engine", "100.0"), ("torch", "25.0")]
+    assert 'style="left: 60.0%">Goal: 2.4x' in html
+    assert "meets it, at 4.00x" in html
+    assert re.findall("&lt;(.*?)&gt;", html) == ["GPU", "why"]
+    assert "Goal" not in benchmark(replace(on_a_gpu, precision=Precision.FP32))

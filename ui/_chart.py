@@ -1,0 +1,58 @@
+"""A benchmark's result: a bar for each contender, and its figures. The page's theme colours it."""
+
+from html import escape
+
+from .._bench import report
+from .._bench.result import Contender, Result
+from . import _html
+
+STYLE = """<style>
+.sd-engines-chart { margin: .6em 0 1em; }
+.sd-engines-lane { display: grid; grid-template-columns: minmax(8em, 13em) 1fr 4em; }
+.sd-engines-lane > span { align-self: center; }
+.sd-engines-track { position: relative; display: flex; align-items: center; min-height: 2.1em; }
+.sd-engines-bar { flex: none; height: 1.4em; border-radius: 0 4px 4px 0; background: var(--neutral-400); }
+.sd-engines-bar.engine { background: var(--primary-500); }
+.sd-engines-track b { z-index: 1; margin-left: .3em; padding: 0 .2em; white-space: nowrap;
+  background: var(--body-background-fill); }
+.sd-engines-goal { position: absolute; top: 0; bottom: 0;
+  border-left: 2px dashed var(--body-text-color-subdued); }
+.sd-engines-track small { position: absolute; transform: translateX(-50%); white-space: nowrap; }
+</style>"""
+
+_LEGEND = (
+    "A speed-up is the median over rounds against eager steps in turn with the contender's own. The error is "
+    "against eager PyTorch. Memory includes the weights. A build starts from an empty cache, and an engine's "
+    "includes its self-check."
+)
+
+
+def benchmark(result: Result) -> str:
+    heading = f"{result.family}, {report.setting(result)}, on {result.hardware}"
+    remarks = "".join(f'<p class="sd-engines-remark">{escape(line)}</p>' for line in report.remarks(result))
+    table = _html.grid(report.COLUMNS, [map(escape, row) for row in report.rows(result)])
+    return f"<p>{escape(heading)}</p>{_chart(result)}{table}{_html.legend(_LEGEND)}{remarks}"
+
+
+def _chart(result: Result) -> str:
+    longest = max(result.ranked[0].speedup, result.goal or 0)
+    goal = caption = ""
+    if result.goal:
+        place = f'style="left: {result.goal / longest:.1%}"'
+        goal = f'<div class="sd-engines-goal" {place}></div>'
+        caption = _lane("", f"<small {place}>Goal: {result.goal}x</small>")
+    lanes = "".join(_lane(each.entrant.title, _bar(each, longest) + goal) for each in result.ranked)
+    label = "Speed-ups over eager PyTorch"
+    return f'<div class="sd-engines-chart" role="img" aria-label="{label}">{lanes}{caption}</div>'
+
+
+def _lane(title: str, track: str) -> str:
+    return (
+        f'<div class="sd-engines-lane"><span>{escape(title)}</span>'
+        f'<div class="sd-engines-track">{track}</div></div>'
+    )
+
+
+def _bar(contender: Contender, longest: float) -> str:
+    kind, width = "engine" if contender.costs else "torch", f"{contender.speedup / longest:.1%}"
+    return f'<div class="sd-engines-bar {kind}" style="width: {width}"></div><b>{contender.speedup:.2f}x</b>'
