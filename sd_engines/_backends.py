@@ -72,10 +72,13 @@ class Registration(NamedTuple):
     package: str
     """Has `open_backend(device) -> Backend`."""
     needs_gpu: bool = False
+    weak_in: tuple[Precision, ...] = ()
+    """For these, "auto" tries it last."""
 
 
 BACKENDS = {
-    "trt": Registration("TensorRT", "sd_engines.trt_backend", needs_gpu=True),
+    # In fp32 it fuses no attention, so its memory grows with the square of a picture's area.
+    "trt": Registration("TensorRT", "sd_engines.trt_backend", needs_gpu=True, weak_in=(Precision.FP32,)),
     "ort": Registration("ONNX Runtime", "sd_engines.ort_backend"),
 }
 """In the order in which "auto" tries them."""

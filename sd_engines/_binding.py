@@ -1,17 +1,17 @@
 """A model on a device: its weights, its PyTorch reference, and the one runner that may hold memory."""
 
 import math
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 
 from ._backends import Backend, Runner, open_backends
 from ._check import Unchecked, compare, machine
-from ._engine import Engine
+from ._engine import Engine, WeightMode
 from ._errors import EngineError
 from ._machine import has_own_memory, torch_memory_errors, with_index
+from ._parking import Parking
 from ._precision import Precision
 from ._profiles import CallShape
 from ._progress import Progress
@@ -27,14 +27,6 @@ MOST_COPIED = 0.3
 
 ReferenceFor = Callable[[Model, torch.device, Precision], Reference]
 """Raises `Unchecked` when there is no PyTorch module to compare with."""
-
-
-class Parking(Protocol):
-    """Moves a host's weights off the GPU while an engine has copies of them there."""
-
-    def park(self, names: Collection[str]) -> None: ...
-
-    def bring_back(self) -> None: ...
 
 
 def _diffusers(model: Model, device: torch.device, precision: Precision) -> Reference:
@@ -91,7 +83,7 @@ class Binding:
             self._runner = self.backends[engine.recipe.backend].load(engine)
             self.loaded_key = self.key(engine)
         if not self._is_bound:
-            self._make_room(self._runner)
+            self._make_room(self._runner, engine.recipe.weights)
             self._runner.bind(self.model.weights)
             self._is_bound = True
         return self._runner
@@ -100,7 +92,7 @@ class Binding:
         """They are bound when an engine is next needed."""
         ours, theirs = self.model.architecture, model.architecture
         assert ours.key == theirs.key
-        self.model, self._is_bound = model, False
+        self.model, self._is_bound = replace(model), False  # with no fingerprint of earlier values
 
     def trim(self) -> None:
         if self._runner is not None:
@@ -117,6 +109,11 @@ class Binding:
     def give_way(self) -> None:
         """PyTorch is about to run the model."""
         if self.holds_a_copy:
+            self.unbind()
+
+    def leave_the_gpu(self) -> None:
+        """PyTorch is about to be measured, or its owner needs the memory. On a CPU, weights stay packed."""
+        if has_own_memory(self.device):
             self.unbind()
 
     def unload(self) -> None:
@@ -137,8 +134,7 @@ class Binding:
         """The engine with a fresh self-check, or with the reason why there is none."""
         precision = engine.recipe.precision
         here = machine(self.backends[engine.recipe.backend], self.device)
-        self.give_way()
-        self.trim()
+        self.leave_the_gpu()
         try:
             check = compare(
                 lambda: self.runner(engine),
@@ -152,12 +148,14 @@ class Binding:
             return replace(self.as_seen_here(engine), unchecked_reason=str(reason))
         return replace(engine, check=check, unchecked_reason=None)
 
-    def _make_room(self, runner: Runner) -> None:
+    def _make_room(self, runner: Runner, mode: WeightMode) -> None:
         if not has_own_memory(self.device):
             return
-        weights = self.model.weights
+        weights, parking = self.model.weights, self._parking
+        if parking is not None and mode is WeightMode.INPUTS:
+            parking.to_channels_last(weights[name] for name in runner.copied(weights))
         copied = runner.copied(weights)
         count = sum(math.prod(weights.shapes[name]) for name in copied)
         self.holds_a_copy = count > MOST_COPIED * self.model.architecture.parameter_count
-        if self.holds_a_copy and self._parking is not None:
-            self._parking.park(copied)
+        if parking is not None and self.holds_a_copy:
+            parking.park(weights[name] for name in copied)

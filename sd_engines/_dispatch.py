@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -65,8 +65,10 @@ class Dispatcher:
         self.begin_job()
         self._store.remove(engine_id)
 
-    def run(self, call: Call, choice: Choice) -> Served | Refusal:
-        """Raises `EngineError` when the engine that it picked fails."""
+    def run(
+        self, call: Call, choice: Choice, meanwhile: Callable[[], None] = lambda: None
+    ) -> Served | Refusal:
+        """Raises `EngineError` when the engine that it picked fails. `meanwhile` runs while a GPU works."""
         if self._routed_for is not self.binding.model:  # a baked engine serves only its own weights
             self._routes.clear()
             self._routed_for = self.binding.model
@@ -81,9 +83,9 @@ class Dispatcher:
         call = call.with_context_repeated(picked.context_repeats)
         while True:
             try:
-                return Served(
-                    _finite(_run_in_pieces(runner, call, picked), call, picked.engine), picked.engine
-                )
+                noise = _run_in_pieces(runner, call, picked)
+                meanwhile()
+                return Served(_finite(noise, call, picked.engine), picked.engine)
             except OutOfMemory:
                 piece = picked.first_piece(call.shape).unet_batch
                 if piece <= picked.min_batch:
@@ -159,5 +161,7 @@ def _finite(noise: torch.Tensor, call: Call, engine: Engine) -> torch.Tensor:
     if math.isfinite(noise.sum(dtype=torch.float32)):
         return noise
     if engine.recipe.precision is Precision.FP16:
-        raise NotFinite(f"Engine {engine.id} gave NaN, as when fp16 overflows. Use fp32 for this model.")
+        raise NotFinite(
+            f"Engine {engine.id} gave NaN, as when fp16 overflows. Use bf16 or fp32 for this model."
+        )
     raise NotFinite(f"Engine {engine.id} gave NaN. Look for NaN in the inputs and in the checkpoint.")

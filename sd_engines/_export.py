@@ -18,6 +18,7 @@ from ._spans import MAX_ELEMENTS, batch_limit, largest_batch
 from ._store import Store, is_intact
 from ._unet.architecture import Architecture, Upsampling
 from ._unet.model import Model
+from ._weights.fingerprint import Fingerprint
 
 _log = logging.getLogger(__name__)
 
@@ -106,7 +107,8 @@ def _able_backends(binding: Binding, request: Request) -> list[Backend]:
     obstacles = [_obstacle(backend, request) for backend in asked]
     if all(obstacles):
         raise EngineError(" ".join(filter(None, obstacles)))
-    return [backend for backend, obstacle in zip(asked, obstacles, strict=True) if not obstacle]
+    able = [backend for backend, obstacle in zip(asked, obstacles, strict=True) if not obstacle]
+    return sorted(able, key=lambda backend: request.precision in BACKENDS[backend.name].weak_in)
 
 
 def _obstacle(builder: Builder, request: Request) -> str | None:
@@ -197,7 +199,7 @@ def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsamp
         builder.graph_version,
         builder.target,
         refit=request.weights is WeightMode.REFIT,
-        fingerprint=model.fingerprint(request.precision).text if is_baked else None,
+        fingerprint=Fingerprint(model.weights, request.precision.dtype).text if is_baked else None,
     )
 
 

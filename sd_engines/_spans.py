@@ -11,16 +11,18 @@ from ._unet.architecture import Architecture
 
 MAX_ELEMENTS = 2**31 - 1
 """GPU kernels index a tensor with 32 bits."""
+_MAX_SCORES = 2**40
+"""TensorRT's limit for any tensor, which counts attention scores that it never stores."""
 
 
 def batch_limit(architecture: Architecture, shape: CallShape) -> int:
     """The largest batch of this size whose tensors stay within `MAX_ELEMENTS`."""
-    return _batch_limit(architecture.peak_channels, shape.latent_height, shape.latent_width)
+    return int(MAX_ELEMENTS // (architecture.peak_channels * shape.latent_height * shape.latent_width))
 
 
 def spans(architecture: Architecture, profile: Profile) -> tuple[Bounds, ...]:
     """Large batches of the smaller sizes, then small batches of every size."""
-    return _spans(architecture.peak_channels, profile.bounds)
+    return _spans(architecture.peak_channels, architecture.peak_scores, profile.bounds)
 
 
 def largest_batch(architecture: Architecture, profile: Profile, shape: CallShape) -> int:
@@ -36,12 +38,13 @@ def largest_batch(architecture: Architecture, profile: Profile, shape: CallShape
 
 
 @functools.cache
-def _spans(peak_channels: float, bounds: Bounds) -> tuple[Bounds, ...]:
+def _spans(peak_channels: float, peak_scores: float, bounds: Bounds) -> tuple[Bounds, ...]:
     batch, height, width, context = bounds
 
     def up_to(side: int) -> Bounds:
         heights, widths = _capped(height, side), _capped(width, side)
-        limit = _batch_limit(peak_channels, heights.max, widths.max)
+        area = heights.max * widths.max
+        limit = int(min(MAX_ELEMENTS // (peak_channels * area), _MAX_SCORES // (peak_scores * area**2)))
         return Bounds(_capped(batch, limit), heights, widths, context)
 
     whole = up_to(max(height.max, width.max))
@@ -50,10 +53,6 @@ def _spans(peak_channels: float, bounds: Bounds) -> tuple[Bounds, ...]:
     while (first := up_to(side)) != whole and up_to(side + 1).unet_batch == first.unet_batch:
         side += 1
     return (whole,) if first.unet_batch == whole.unet_batch else (first, whole)
-
-
-def _batch_limit(peak_channels: float, latent_height: int, latent_width: int) -> int:
-    return int(MAX_ELEMENTS // (peak_channels * latent_height * latent_width))
 
 
 def _capped(axis: Range, most: int) -> Range:

@@ -127,10 +127,14 @@ class Store:
 
 
 def write_json(path: Path, data: object) -> None:
+    write_whole(path, f"{json.dumps(data, indent=2)}\n".encode())
+
+
+def write_whole(path: Path, data: bytes | memoryview) -> None:
     """Readers see the old file or the new one, never a part."""
     draft = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp")
     try:
-        draft.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
+        draft.write_bytes(data)
         _move(draft, path)
     finally:
         draft.unlink(missing_ok=True)

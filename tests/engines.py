@@ -17,8 +17,12 @@ def bind(unet=None, **options):
     return Binding(read_model((unet or models.shared()).state_dict()), torch.device("cpu"), **options)
 
 
-def export_small(store, binding=None, precision="auto", progress=None, **ranges):
-    request = Request.parse(store, profile=SMALL | ranges, precision=precision)
+def export_small(
+    store, binding=None, precision="auto", progress=None, weights="inputs", backend="auto", **ranges
+):
+    request = Request.parse(
+        store, profile=SMALL | ranges, backend=backend, precision=precision, weights=weights
+    )
     return export(binding or bind(), store, request, progress or Progress())
 
 

@@ -79,6 +79,12 @@ shared = functools.cache(build)
 """For tests that leave the model as it is."""
 
 
+def shallow(family):
+    """With one layer in each block where the family allows it, for a builder whose time goes by the layer."""
+    is_even = "reverse_transformer_layers_per_block" not in CONFIGS[family]
+    return build(family, **({"layers_per_block": 1, "transformer_layers_per_block": 1} if is_even else {}))
+
+
 def checkpoint_tensors(unet):
     tensors = unet.state_dict()
     names = checkpoint_names(tensors)

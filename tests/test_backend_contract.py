@@ -10,27 +10,47 @@ from sd_engines._unet.call import Call
 from sd_engines._unet.model import read_model
 from tests import models
 from tests.engines import export_small
+from tests.standins import gpu
 
-LIMITS = {Precision.FP32: 1e-4, Precision.FP16: 1e-2}
+LIMITS = {Precision.FP32: 1e-4, Precision.FP16: 1e-2, Precision.BF16: 8e-2}
+ON_A_GPU = ["ort cuda inputs", "trt cuda inputs", "trt cuda refit"]
+ELSEWHERE = ["ort cpu inputs", "ort cramped inputs", "trt rtx inputs", "trt classic refit"]
 
 
-@pytest.fixture(params=["cpu", "cpu, short of memory", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if "short" in request.param:  # weights then go in as inputs, as they do on a GPU
+@pytest.fixture(params=[*ELSEWHERE, *(pytest.param(each, marks=pytest.mark.gpu) for each in ON_A_GPU)])
+def setup(request, monkeypatch):
+    """The back end, where it runs, and how it takes weights."""
+    backend, place, weights = request.param.split()
+    if place == "cramped":  # weights then go in as inputs, as they do on a GPU
         monkeypatch.setattr("sd_engines.ort_backend._runner._ROOM_TO_PACK", float("inf"))
-    return torch.device(request.param.partition(",")[0])
+    elif place in ("rtx", "classic"):
+        gpu.install(monkeypatch, place)
+    return backend, torch.device("cuda" if place == "cuda" else "cpu"), weights
 
 
-@pytest.fixture(params=["ort"])
-def binding(request, device):
-    binding = Binding(read_model(models.shared().state_dict()), device, request.param)
+@pytest.fixture
+def binding(setup):
+    backend, device, _ = setup
+    binding = Binding(read_model(models.shared().state_dict()), device, backend)
     yield binding
     binding.unload()
 
 
 @pytest.fixture
-def runner(binding, store):
-    return binding.runner(export_small(store, binding, "fp32"))
+def load(setup, binding, store):
+    def load(precision, weights=setup[2]):
+        if precision not in binding.best_backend.precisions:
+            pytest.skip(f"no {precision} here")
+        engine = export_small(store, binding, precision.value, weights=weights)
+        assert engine.check.passed
+        return binding.runner(engine)
+
+    return load
+
+
+@pytest.fixture
+def runner(load):
+    return load(Precision.FP32)
 
 
 def run(runner, seed=0, **size):
@@ -39,16 +59,34 @@ def run(runner, seed=0, **size):
 
 
 @pytest.mark.parametrize("precision", LIMITS)
-def test_results_are_right_and_outlive_later_runs(precision, binding, store):
-    engine = export_small(store, binding, precision.value)
-    runner = binding.runner(engine)
+def test_results_are_right_and_outlive_later_runs(precision, load, binding):
+    runner = load(precision)
     results = [
         run(runner, **size) for size in ({}, {"length": 154}, {"batch": 1, "height": 13}, {"batch": 3})
     ]
-    assert engine.check.passed
+    (latent, *others), _ = models.example(models.shared())
+    for scale in (2, 3, 4):  # on a GPU, these replay a CUDA graph
+        expected = models.shared()(scale * latent, *others[:2]).sample
+        results.append((runner.run(Call(scale * latent, *others).inputs()), expected))
     for result, expected in results:
         assert (result.dtype, result.device) == (precision.dtype, binding.device)
         assert models.error(result, expected) < LIMITS[precision]
+
+
+def test_control_residuals_count_for_their_own_call_alone(runner, binding):
+    residuals = binding.model.architecture.residuals
+    control = [torch.randn(2, channels, 8 >> level, 8 >> level) for channels, level in residuals]
+    arguments, expected = models.example(models.shared(), control=control)
+    for _ in range(3):
+        assert models.error(runner.run(Call(*arguments, tuple(control)).inputs()), expected) < 1e-4
+        assert models.error(*run(runner)) < 1e-4
+
+
+def test_a_baked_engine_keeps_its_weights(load):
+    runner = load(Precision.FP32, "baked")
+    runner.unbind()
+    runner.bind(read_model(models.shared(seed=1).state_dict()).weights)
+    assert models.error(*run(runner)) < 1e-4
 
 
 def test_inputs_of_any_layout_and_type_are_taken_and_left_alone(runner):
@@ -70,17 +108,17 @@ def test_other_weights_and_back_again(runner):
     assert torch.equal(run(runner)[0], first)
 
 
-def test_a_parameter_that_its_host_moves_is_followed(runner, device):
-    unet = models.build().to(device)
+def test_a_parameter_that_its_host_moves_is_followed(runner, binding):
+    unet = models.build().to(binding.device)
     runner.bind(read_model(dict(unet.named_parameters())).weights)
-    run(runner)
+    run(runner), run(runner)
     for parameter in unet.parameters():
         old, parameter.data = parameter.data, parameter.data.clone()
         old.zero_()
     assert models.error(*run(runner)) < 1e-4
 
 
-def test_converted_weights_come_back_after_a_trim(runner):
+def test_converted_weights_outlast_a_trim(runner):
     runner.bind(read_model(models.build().double().state_dict()).weights)
     before, expected = run(runner)
     runner.trim()

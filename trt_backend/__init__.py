@@ -1,7 +1,25 @@
-"""The TensorRT back end. Private: reach it through `backend="trt"`."""
+"""The TensorRT back end. Private: reach it through `backend="trt"`.
 
-from .._errors import EngineError
+The builder's child process imports this package too, and must not wait for torch.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+    from .._backends import Backend, Builder
+
+__all__: list[str] = []
 
 
-def open_backend(device: object) -> None:
-    raise EngineError("TensorRT needs an NVIDIA GPU.")
+def open_backend(device: "torch.device") -> "Backend":
+    from ._backend import open_backend
+
+    return open_backend(device)
+
+
+def open_builder(gpu_arch: int) -> "Builder":
+    from ._builder import open_builder
+
+    return open_builder(gpu_arch)

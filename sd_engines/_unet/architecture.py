@@ -51,6 +51,7 @@ class Upsample:
 Layer = ResBlock | Transformer | Downsample | Upsample
 Block = tuple[Layer, ...]
 
+_AREA_FACTORS = {Downsample: 0.25, Upsample: 4.0}
 _KINDS_OF_INPUT = {4: "", 5: " depth", 8: " pix2pix", 9: " inpainting"}
 
 
@@ -122,9 +123,19 @@ class Architecture:
         """Elements in the largest activation, for each pixel of the latent."""
         peak, area = float(self.width), 1.0
         for layer in self.layers:
-            area *= {Downsample: 0.25, Upsample: 4.0}.get(type(layer), 1.0)
+            area *= _AREA_FACTORS.get(type(layer), 1.0)
             channels = layer.channels * (8 if isinstance(layer, Transformer) else 1)  # its feed-forward part
             peak = max(peak, area * max(channels, layer.in_channels if isinstance(layer, ResBlock) else 0))
+        return peak
+
+    @cached_property
+    def peak_scores(self) -> float:
+        """Scores in the largest attention, for each pair of pixels of the latent."""
+        peak, area = 0.0, 1.0
+        for layer in self.layers:
+            area *= _AREA_FACTORS.get(type(layer), 1.0)
+            if isinstance(layer, Transformer):
+                peak = max(peak, layer.heads * area**2)
         return peak
 
     @cached_property

@@ -10,7 +10,6 @@ import torch
 
 from .._engine import Recipe
 from .._errors import EngineError
-from .._precision import Precision
 from .._weights.files import open_diffusers_folder, open_safetensors, read_config
 from .._weights.fingerprint import Fingerprint
 from .._weights.lazy import Weights
@@ -29,15 +28,16 @@ class Model:
     weights: Weights
     name: str | None = None
     """For people."""
-    _fingerprints: dict[Precision, Fingerprint] = field(default_factory=dict, init=False, compare=False)
-
-    def fingerprint(self, precision: Precision) -> Fingerprint:
-        """It is taken once. Weights that change make a new `Model`."""
-        return self._fingerprints.setdefault(precision, Fingerprint(self.weights, precision.dtype))
+    _fingerprints: dict[torch.dtype, Fingerprint] = field(default_factory=dict, init=False, compare=False)
 
     def may_run(self, recipe: Recipe) -> bool:
-        """False for an engine that has other weights baked in."""
-        return recipe.fingerprint is None or self.fingerprint(recipe.precision).matches(recipe.fingerprint)
+        """False for an engine that has other weights baked in. Weights that change make a new `Model`."""
+        if recipe.fingerprint is None:
+            return True
+        dtype = recipe.precision.dtype
+        return self._fingerprints.setdefault(dtype, Fingerprint(self.weights, dtype)).matches(
+            recipe.fingerprint
+        )
 
 
 def read_model(source: Source, like: Architecture | None = None) -> Model:

@@ -10,14 +10,17 @@ from typing import Any
 
 import torch
 from modules import call_queue, devices, extra_networks, lowvram, paths, processing, sd_hijack, sd_models
+from torch.utils.hooks import RemovableHandle
 
 from ... import _install
 from ..._backends import open_backends
+from ..._bench.measure import Result, race
+from ..._binding import Binding
 from ..._dispatch import Choice, Served
 from ..._engine import Engine
 from ..._errors import EngineError, OutOfMemory, one_line
-from ..._export import Request, export
-from ..._machine import with_index
+from ..._export import Request, export, rebuild
+from ..._machine import has_own_memory, with_index
 from ..._progress import Progress
 from ..._router import Refusal
 from ..._store import Store
@@ -40,6 +43,13 @@ class Adapter:
         self._step_is_unreported = False
         self._given_up: str | None = None
         """Why an engine failed in this pass. Trying again at every step would only cost time."""
+        self._refusal: str | None = None
+        """Why the latest call ran on PyTorch, if it did."""
+        self._hook: RemovableHandle | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return with_index(devices.device)
 
     def enable(self) -> None:
         self._is_enabled = True
@@ -53,7 +63,9 @@ class Adapter:
         with self._lock:
             if self._live is not None:
                 self._live.dispatcher.binding.unload()
-            self._live, self._given_up = None, None
+            if self._hook is not None:
+                self._hook.remove()
+            self._live = self._given_up = self._hook = None
 
     def before_step(self, denoiser: Any) -> None:
         """Every sampler announces its steps, even in a pass that an extension runs without our script."""
@@ -83,6 +95,8 @@ class Adapter:
         with self._lock:
             if self._live is not None:
                 self._live.dispatcher.binding.trim()
+                if sd_models.model_data.sd_model.lowvram:  # the UNet is about to leave, and so must ours
+                    self._live.dispatcher.binding.leave_the_gpu()
 
     def forward(self, unet: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor | None:
         """The engine's result, or None when PyTorch must run."""
@@ -101,25 +115,21 @@ class Adapter:
         return outcome.noise if isinstance(outcome, Served) else None
 
     def export(self, request: Request, progress: Progress) -> Engine:
-        if problem := self.problem():
-            raise EngineError(problem)
-        progress.report(0, "Waiting for the WebUI's current job")
-        with call_queue.queue_lock:
-            progress.report(0.05, "Reading the checkpoint")
-            unet = _selected_unet_at_rest()
-            with self._lock, _on_the_device():
-                live = self._live_for(unet)
-                live.begin_job()
-                request = replace(request, precision=request.precision or dropdown.host_precision())
-                try:
-                    engine = export(live.dispatcher.binding, self.store, request, progress)
-                except BaseException:
-                    self.release()
-                    raise
-                live.begin_job()
-                self.after_pass()
+        with self._turn(progress) as binding:
+            request = replace(request, precision=request.precision or dropdown.host_precision())
+            engine = export(binding, self.store, request, progress)
         dropdown.refresh()
         return engine
+
+    def rebuild(self, engine_id: str, progress: Progress) -> Engine:
+        with self._turn(progress) as binding:
+            engine = rebuild(binding, self.store, engine_id, progress)
+        dropdown.refresh(removed_id=None if self.store.find(engine_id) else engine_id)
+        return engine
+
+    def bench(self, progress: Progress) -> Result:
+        with self._turn(progress) as binding:
+            return race(binding, progress, precision=dropdown.host_precision())
 
     def remove(self, engine_id: str) -> None:
         with self._lock:
@@ -134,9 +144,9 @@ class Adapter:
 
     def problem(self) -> str | None:
         try:
-            open_backends("auto", with_index(devices.device))
+            open_backends("auto", self.device)
         except EngineError as error:
-            return _install.failure() or str(error)
+            return " ".join(filter(None, [_install.failure(), str(error)]))
         return None
 
     def last_picture(self) -> str | None:
@@ -146,14 +156,36 @@ class Adapter:
             return 'The last picture ran without an engine, as the "SD Unet" setting asked.'
         return f"The last picture {self._picture.report.summary()}."
 
+    @contextlib.contextmanager
+    def _turn(self, progress: Progress) -> Iterator[Binding]:
+        """The selected checkpoint on its device, once the jobs ahead in the WebUI's queue are done."""
+        if problem := self.problem():
+            raise EngineError(problem)
+        progress.report(0, "Waiting for the WebUI's current job")
+        with call_queue.queue_lock:
+            progress.report(0.05, "Reading the checkpoint")
+            unet = _selected_unet_at_rest()
+            with self._lock, _on_the_device():
+                live = self._live_for(unet)
+                live.begin_job()
+                live.obstacle()  # takes the last job's LoRAs out of the weights
+                try:
+                    yield live.dispatcher.binding
+                except BaseException:
+                    self.release()
+                    raise
+                live.begin_job()
+                self.after_pass()
+
     def _serve(
         self, unet: torch.nn.Module, choice: Choice, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Served | Refusal:
         try:
             return self._run_on_engine(unet, choice, *args, **kwargs)
         except EngineError as error:
-            if isinstance(error, OutOfMemory) and self._live is not None:
-                self._live.dispatcher.binding.unload()
+            if self._live is not None:  # PyTorch needs the room
+                binding = self._live.dispatcher.binding
+                binding.unload() if isinstance(error, OutOfMemory) else binding.trim()
             self._given_up = as_reason(error)
         except Exception as error:  # our bug must not cost the user a picture
             _log.exception("SD Engines failed; PyTorch takes over")
@@ -179,19 +211,28 @@ class Adapter:
         except EngineError as error:
             # Layers that an extension added look like an unknown architecture.
             raise EngineError(audit.obstacle(unet) or self.problem() or str(error)) from error
-        if reason := live.obstacle():
-            return Refusal(reason)
-        call = Call.checked(live.dispatcher.binding.model.architecture, x, timesteps, context, y)
-        return live.dispatcher.run(call, choice)
+        return live.serve(lambda architecture: Call.checked(architecture, x, timesteps, context, y), choice)
 
     def _live_for(self, unet: torch.nn.Module) -> LiveUNet:
         if self._live is None or self._live.module is not unet:
             self.release()
-            self._live = LiveUNet(unet, self.store)
+            checkpoint = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
+            self._live = LiveUNet(unet, self.store, getattr(checkpoint, "name_for_extra", None))
+            if has_own_memory(self.device):
+                # Whoever runs the UNet on PyTorch, by whatever forward, starts with this layer.
+                self._hook = unet.get_submodule("time_embed.0").register_forward_pre_hook(self._give_way)
         return self._live
+
+    def _give_way(self, _layer: torch.nn.Module, _inputs: object) -> None:
+        """The weights then stay with PyTorch for the pass: moving them at every step would be far slower."""
+        with self._lock:
+            if self._live is not None and self._live.dispatcher.binding.holds_a_copy:
+                self._live.dispatcher.binding.give_way()
+                self._given_up = self._refusal or audit.replaced_forward(self._live.module)
 
     def _report(self, outcome: Served | Refusal) -> None:
         self._step_is_unreported = False
+        self._refusal = outcome.reason if isinstance(outcome, Refusal) else None
         if self._picture is None:
             return
         if isinstance(outcome, Served):

@@ -1,0 +1,48 @@
+"""Rearranges a host's own parameters, so that the GPU holds one copy of them between it and an engine."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+
+import torch
+
+
+class Parking:
+    def __init__(
+        self,
+        device: torch.device,
+        moving: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        """`moving` is entered around each change, for an owner that watches its parameters."""
+        self._device = device
+        self._moving = moving
+        self._parked: dict[int, torch.Tensor] = {}
+        self._reordered: dict[int, torch.Tensor] = {}
+
+    def to_channels_last(self, parameters: Iterable[torch.Tensor]) -> None:
+        """A GPU's convolutions want their filters so, and PyTorch runs them in either order."""
+        if filters := [x for x in parameters if x.ndim == 4 and x.is_contiguous()]:
+            with self._moving():
+                for x in filters:
+                    x.data = x.data.contiguous(memory_format=torch.channels_last)
+                    self._reordered[id(x)] = x
+
+    def park(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Moves them to the CPU. PyTorch cannot run until they are brought back."""
+        with self._moving():
+            for x in parameters:
+                if x.device == self._device:
+                    x.data = x.data.to("cpu", copy=True)
+                    self._parked[id(x)] = x
+
+    def holds(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._parked
+
+    def bring_back(self) -> None:
+        if self._parked or self._reordered:
+            with self._moving():
+                for x in self._parked.values():
+                    x.data = x.data.to(self._device, copy=True)
+                for x in self._reordered.values():
+                    x.data = x.data.contiguous()
+                self._parked, self._reordered = {}, {}

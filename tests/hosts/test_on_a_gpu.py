@@ -1,0 +1,129 @@
+"""The stand-in WebUI on the stand-in GPU: one copy of the weights, and never a wrong picture."""
+
+import pytest
+import torch
+
+from sd_engines._export import Request
+from sd_engines._progress import Progress
+from tests import models
+from tests.engines import SMALL, rewrite_check
+from tests.standins import gpu as standin
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return standin.install(monkeypatch)
+
+
+@pytest.fixture
+def host(gpu, host):
+    return host
+
+
+@pytest.fixture
+def export(adapter, unet):
+    def export(weights, precision="fp32"):
+        request = Request.parse(adapter.store, None, SMALL, "trt", precision, weights)
+        return adapter.export(request, Progress())
+
+    return export
+
+
+def parked(adapter, unet):
+    return sum(map(adapter._live._parking.holds, unet.parameters()))
+
+
+def picture(host, reference, *sizes):
+    """The infotext of a pass, each of whose steps is right."""
+    examples = [models.example(reference, **size) for size in sizes or ({}, {}, {})]
+    host.pytorch_calls = 0
+    job, results = host.sample([arguments for arguments, _ in examples])
+    for result, (_, expected) in zip(results, examples, strict=True):
+        assert models.error(result, expected) < 1e-4
+    return job.extra_generation_params
+
+
+def test_a_shared_engine_reads_the_hosts_own_tensors(host, adapter, unet, export, gpu):
+    host.modules.devices.dtype_unet = torch.float16
+    unet.half()
+    before = [x.clone() for x in unet.parameters()]
+    engine = export("inputs", "fp16")
+    (latent, timesteps, context, _), expected = models.example(models.shared())
+    _, (noise,) = host.sample([(latent.half(), timesteps, context.half(), None)])
+    assert engine.check.passed
+    assert models.error(noise, expected) < 1e-2
+
+    given = {address for context in gpu.contexts for address in context._addresses.values()}
+    assert given >= {x.data_ptr() for x in unet.parameters()}
+    assert not all(x.is_contiguous() for x in unet.parameters())
+    adapter.release()
+    assert all(
+        x.is_contiguous() and torch.equal(x, old) for x, old in zip(unet.parameters(), before, strict=True)
+    )
+
+
+def test_the_hosts_weights_make_way_for_a_baked_engine_and_come_back_once(host, adapter, unet, export, gpu):
+    engine = export("baked")
+    assert picture(host, models.shared()) == {"Engine": engine.id}
+    assert parked(adapter, unet) == len(list(unet.parameters()))
+    loads = gpu.loads
+    assert picture(host, models.shared()) == {"Engine": engine.id}
+    assert (gpu.loads, host.pytorch_calls) == (loads, 0)
+
+    fields = picture(host, models.shared(), *[{}, {"length": 231}] * 3)
+    assert fields["Engine fallback"].count("no engine fits") == 1
+    assert (gpu.loads, host.pytorch_calls, parked(adapter, unet), len(gpu.engines)) == (loads, 5, 0, 0)
+
+
+def test_a_forward_that_goes_past_the_engine_finds_the_weights_in_place(host, adapter, unet, export):
+    export("baked")
+    picture(host, models.shared())
+    seen = []
+    unet.get_submodule("out.2").register_forward_hook(lambda *_: seen.append(parked(adapter, unet)))
+    unet.run(*models.example(models.shared())[0][:3])
+    assert seen == [0]
+
+
+def test_a_baked_engine_serves_its_own_weights_alone(host, unet, export):
+    shared, baked = export("inputs"), export("baked")
+    original, other = models.shared(), models.build()
+    weight = unet.get_parameter("out.2.weight")
+    other.conv_out.weight[0, 0, 0, 0] += 1
+    for source, engine in ((original, baked), (other, shared), (original, baked)):
+        weight.copy_(source.conv_out.weight)
+        assert picture(host, source) == {"Engine": engine.id}
+
+
+def test_a_change_between_steps_is_seen_while_the_engine_runs(host, unet, export):
+    export("baked"), export("inputs")
+    other = models.build()
+    other.conv_out.bias += 1
+    arguments, expected = models.example(other)
+
+    def steps():
+        yield arguments
+        unet.get_parameter("out.2.bias").add_(1)
+        yield arguments
+        unet.get_submodule("out.2").register_forward_hook(lambda _layer, _inputs, noise: 2 * noise)
+        yield arguments
+
+    _, (_, second, third) = host.sample(steps())
+    assert models.error(second, expected) < 1e-4
+    assert models.error(third, 2 * expected) < 1e-4
+
+
+def test_refit_is_chosen_only_where_it_measured_faster(host, adapter, export, gpu):
+    inputs = rewrite_check(adapter.store, export("inputs"), engine_seconds=1, pytorch_seconds=2)
+    refit = export("refit")
+    for seconds, engine in ((1.1, inputs), (0.9, refit)):
+        rewrite_check(adapter.store, refit, engine_seconds=seconds, pytorch_seconds=2)
+        assert picture(host, models.shared()) == {"Engine": engine.id}
+
+
+def test_out_of_memory_frees_the_gpu_and_the_next_job_tries_again(host, adapter, unet, export, gpu):
+    engine = export("baked")
+    gpu.refusals["execute_async_v3"] = "Cuda Runtime (out of memory)"
+    assert "not enough memory" in picture(host, models.shared())["Engine fallback"]
+    assert (len(gpu.engines), parked(adapter, unet)) == (0, 0)
+    gpu.refusals.clear()
+    assert picture(host, models.shared()) == {"Engine": engine.id}

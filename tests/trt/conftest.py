@@ -1,0 +1,18 @@
+import pytest
+
+from tests import engines
+from tests.standins import gpu as standin
+
+pytest.importorskip("tensorrt_rtx_bindings")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return standin.install(monkeypatch)
+
+
+@pytest.fixture
+def binding(gpu):
+    binding = engines.bind(backend="trt")
+    yield binding
+    binding.unload()

@@ -1,0 +1,86 @@
+"""Real plans from the real TensorRT-RTX, which needs no GPU to build."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from sd_engines._cli import main
+from sd_engines._errors import BuildFailed, EngineError
+from sd_engines._export import Request, export_for_gpu
+from sd_engines._progress import Progress
+from sd_engines._unet.model import read_model
+from sd_engines.trt_backend._backend import _fault_at_start
+from sd_engines.trt_backend._layers import TrtLayers
+from tests import models
+from tests.engines import SMALL
+
+pytestmark = pytest.mark.skipif(
+    sys.platform == "win32" and not torch.cuda.is_available(), reason="on Windows it needs a driver"
+)
+
+_FUSED_ATTENTION = b"_gemm_mha_"
+
+
+def build(store, unet, gpu_arch=89, progress=None, **request):
+    model = read_model(unet)
+    return export_for_gpu(model, gpu_arch, store, Request.parse(store, **request), progress or Progress())
+
+
+def plan_of(engine):
+    return (engine.folder / "model.plan").read_bytes()
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_every_family_builds_with_the_default_preset(family, store, tmp_path):
+    models.shallow(family).save_pretrained(tmp_path / "unet")
+    engine = build(store, tmp_path / "unet")
+    assert (engine.preset, engine.recipe.target, engine.status) == ("Default", "sm89", "unchecked")
+    assert _FUSED_ATTENTION in plan_of(engine)
+
+
+def test_the_command_builds_for_turing_with_progress(store, tmp_path, capsys):
+    checkpoint = models.save_checkpoint(models.shared(attention_head_dim=2), tmp_path / "model.safetensors")
+    assert main(["export", str(checkpoint), "--gpu-arch", "75", "--store", str(store.root), "--json"]) == 0
+    output = capsys.readouterr()
+    assert {"target": "sm75", "precision": "fp16", "backend": "trt"}.items() <= json.loads(output.out).items()
+    assert "Building" in output.err
+
+
+@pytest.mark.parametrize(("precision", "weights"), [("bf16", "baked"), ("fp32", "inputs")])
+def test_other_precisions_and_baked_weights_build(precision, weights, store):
+    unet = models.shared()
+    engine = build(store, unet.state_dict(), 120, profile=SMALL, precision=precision, weights=weights)
+    bias = unet.time_embedding.linear_1.bias.to(engine.recipe.precision.dtype).view(torch.uint8)
+    assert (bytes(bias.tolist()) in plan_of(engine)) == (weights == "baked")
+    assert sorted(path.name for path in engine.folder.iterdir()) == [
+        "manifest.json",
+        "model.onnx",
+        "model.plan",
+    ]
+
+
+def test_its_own_words_explain_a_graph_that_it_refuses(store, monkeypatch):
+    monkeypatch.setattr(TrtLayers, "silu", lambda self, x: self.graph.op("NoSuchOperator", x))
+    with pytest.raises(BuildFailed, match="NoSuchOperator"):
+        build(store, models.shared().state_dict())
+    assert not store.root.exists()
+
+
+@pytest.mark.parametrize(
+    ("gpu_arch", "request_", "words"),
+    [
+        (90, {}, "75, 80, 86, 89"),
+        (89, {"weights": "refit"}, "the GPU itself"),
+        (89, {"backend": "ort"}, "Only"),
+    ],
+)
+def test_what_it_cannot_build_is_refused_at_once(gpu_arch, request_, words, store):
+    with pytest.raises(EngineError, match=words):
+        build(store, models.shared().state_dict(), gpu_arch, **request_)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_a_runtime_that_cannot_load_a_plan_is_found_out_in_a_child():
+    assert "cannot load a plan" in _fault_at_start("tensorrt_rtx_bindings", 89, 0)

@@ -1,0 +1,68 @@
+"""TensorRT on one GPU of this machine."""
+
+import functools
+import sys
+import tempfile
+from collections.abc import Hashable
+from pathlib import Path
+
+import torch
+
+from .._backends import Runner
+from .._engine import Engine, WeightMode
+from .._errors import EngineError
+from .._graphs.builder import GraphBuilder
+from .._machine import processor_name
+from .._precision import Precision
+from . import _process
+from ._bindings import TensorRt, find
+from ._builder import TrtBuilder
+from ._child import Job
+from ._runner import TrtRunner
+
+_MOST_SECONDS_TO_START = 120
+
+
+class TrtBackend(TrtBuilder):
+    weight_modes: tuple[WeightMode, ...] = tuple(WeightMode)
+
+    def __init__(self, trt: TensorRt, gpu_arch: int, device: torch.device) -> None:
+        super().__init__(trt, gpu_arch, device.index)
+        self._device = device
+        if not trt.is_rtx:  # its plans hold kernels that were timed on the GPU, for one system
+            self.target = f"{self.target} {processor_name(device)} on {sys.platform}"
+
+    def load(self, engine: Engine) -> Runner:
+        return TrtRunner(self._trt, engine, self._device)
+
+    def runner_key(self, engine: Engine) -> Hashable:
+        return engine.folder, engine.files
+
+
+def open_backend(device: torch.device) -> TrtBackend:
+    if device.type != "cuda" or torch.version.hip:
+        raise EngineError(
+            f"TensorRT runs on NVIDIA GPUs, and the model is on another device ({device}). Use the back end "
+            "auto; to build for another machine's GPU, name it with `sd-engines export --gpu-arch`."
+        )
+    major, minor = torch.cuda.get_device_capability(device)
+    trt = find(gpu_arch := 10 * major + minor)
+    if fault := _fault_at_start(trt.module_name, gpu_arch, device.index):
+        raise EngineError(
+            f"TensorRT {trt.version} does not start: {fault}. Update the GPU's driver; `sd-engines doctor` "
+            "and the Engines tab's doctor say more."
+        )
+    return TrtBackend(trt, gpu_arch, device)
+
+
+@functools.cache
+def _fault_at_start(module_name: str, gpu_arch: int, gpu_index: int) -> str | None:
+    """Beside the wrong driver, loading a plan can end the process. So a child loads a tiny one first."""
+    graph = GraphBuilder()
+    x = graph.input("x", Precision.FP16, [8])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "probe.onnx")
+        path.write_bytes(graph.finish({"y": (graph.op("Neg", x), [8])}, Precision.FP16).SerializeToString())
+        job = Job(module_name, gpu_arch, str(path), plan=None)
+        news = _process.run(job, gpu_index, time_limit_seconds=_MOST_SECONDS_TO_START)
+    return news.error and " ".join([news.error, *(f"({line})" for line in news.last_words[-1:])])

@@ -1,0 +1,105 @@
+"""Builds TensorRT engines. Such an engine is a plan, and the weight-free graph that tells its inputs."""
+
+import tempfile
+from pathlib import Path
+
+import onnx
+
+from .._engine import Recipe, WeightMode
+from .._errors import BuildFailed
+from .._graphs.baking import write_baked
+from .._graphs.ports import Ports
+from .._install.editions import RTX
+from .._precision import Precision
+from .._profiles import Bounds, CallShape
+from .._progress import Progress
+from .._spans import spans
+from .._unet.graph import write_unet
+from .._unet.layouts import random_model
+from .._unet.model import Model
+from . import _process
+from ._bindings import TensorRt, find
+from ._child import Job, Shapes
+from ._layers import TrtLayers
+from ._shapes import shape_of
+
+GRAPH_FILE = "model.onnx"
+PLAN_FILE = "model.plan"
+
+_TURING = 75
+_FIRST_FRACTION, _LAST_FRACTION = 0.1, 0.8
+
+
+class TrtBuilder:
+    name = "trt"
+    device = "cuda"
+    graph_version = 1
+    weight_modes: tuple[WeightMode, ...] = (WeightMode.INPUTS, WeightMode.BAKED)
+
+    def __init__(self, trt: TensorRt, gpu_arch: int, gpu_index: int | None = None) -> None:
+        self.version = trt.version
+        self.target: str | None = f"sm{gpu_arch}"
+        self.precisions = _precisions(trt, gpu_arch)
+        self._trt = trt
+        self._gpu_arch = gpu_arch
+        self._gpu_index = gpu_index
+
+    def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
+        progress.report(_FIRST_FRACTION, "Writing the graph")
+        architecture = model.architecture
+        layers = TrtLayers(architecture.weight_shapes, recipe.precision, recipe.weights is WeightMode.INPUTS)
+        graph = write_unet(architecture, layers, recipe.upsampling)
+        (folder / GRAPH_FILE).write_bytes(graph.SerializeToString())
+
+        def report(fraction: float) -> None:
+            progress.report(_FIRST_FRACTION + fraction * (_LAST_FRACTION - _FIRST_FRACTION), "Building")
+
+        ports = Ports(graph)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            job = Job(
+                self._trt.module_name,
+                self._gpu_arch,
+                str(_graph_to_build(graph, model, recipe.weights, Path(scratch, GRAPH_FILE), progress)),
+                str(folder / PLAN_FILE),
+                [_profile(ports, span) for span in spans(architecture, recipe.profile)],
+                [port.name for weight, port in ports.weights.items() if weight.form == "channels_last"],
+                [port.name for port in ports.weights.values()] if recipe.refit else [],
+            )
+            news = _process.run(job, self._gpu_index, report)
+        if news.error:
+            log = "".join(f"\n  {line}" for line in news.last_words)
+            raise BuildFailed(
+                f"TensorRT {self.version} could not build the engine: {news.error.rstrip('.')}. Close other "
+                "programs to free memory, choose a narrower preset or another precision, or use ONNX Runtime."
+                + (log and f" Its log ends:{log}")
+            )
+
+
+def open_builder(gpu_arch: int) -> TrtBuilder:
+    """Only TensorRT-RTX builds without a GPU."""
+    return TrtBuilder(find(gpu_arch, RTX), gpu_arch)
+
+
+def _precisions(trt: TensorRt, gpu_arch: int) -> tuple[Precision, ...]:
+    if gpu_arch > _TURING:
+        return tuple(Precision)
+    # Turing has no bf16, and there TensorRT-RTX gives zeros for fp32 products of dynamic shape.
+    return (Precision.FP16,) if trt.is_rtx else (Precision.FP32, Precision.FP16)
+
+
+def _graph_to_build(
+    graph: onnx.ModelProto, model: Model, mode: WeightMode, path: Path, progress: Progress
+) -> Path:
+    if mode is WeightMode.INPUTS:
+        path.write_bytes(graph.SerializeToString())
+    else:
+        # A plan to refit is built on other weights than the model's, so that its self-check proves the
+        # refit. They are random, since the builder would merge or drop equal ones.
+        source = model if mode is WeightMode.BAKED else random_model(model.architecture)
+        write_baked(graph, source.weights, path, progress)
+    return path
+
+
+def _profile(ports: Ports, span: Bounds) -> Shapes:
+    corners = [CallShape(*sizes) for sizes in zip(*span, strict=True)]
+    return {name: [shape_of(port, corner) for corner in corners] for name, port in ports.inputs.items()}

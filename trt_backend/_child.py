@@ -1,0 +1,154 @@
+"""The child process in which TensorRT builds.
+
+It reads one `Job` from standard input, and writes a line of JSON for each piece of news: its progress, a
+line of TensorRT's log, or the error that ended it.
+"""
+
+import json
+import os
+import sys
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ._bindings import TensorRt, load
+
+Shapes = dict[str, list[tuple[int, ...]]]
+"""The minimum, optimum and maximum of each dynamic input."""
+
+NEWS_PREFIX = "sd-engines news: "
+_SMALLEST_NEWS = 0.005
+_NO_LIMIT_BYTES = 2**48
+
+
+@dataclass(frozen=True)
+class Job:
+    module_name: str
+    gpu_arch: int
+    graph: str
+    plan: str | None
+    """Where the plan goes. With no such file it is loaded instead, to show that the runtime works."""
+    profiles: list[Shapes] = field(default_factory=list)
+    channels_last: list[str] = field(default_factory=list)
+    refittable: list[str] = field(default_factory=list)
+    parent_pid: int = field(default_factory=os.getpid)
+
+
+class _Refused(Exception):
+    pass
+
+
+def build(trt: TensorRt, job: Job) -> None:
+    api = trt.api
+    builder = api.Builder(trt.logger)
+    network = builder.create_network(1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = api.OnnxParser(network, trt.logger)
+    parser.set_flag(api.OnnxParserFlag.NATIVE_INSTANCENORM)
+    if not parser.parse_from_file(job.graph):
+        raise _Refused("; ".join(parser.get_error(index).desc() for index in range(parser.num_errors)))
+
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.name in job.channels_last:
+            tensor.allowed_formats = 1 << int(api.TensorFormat.HWC8)
+    config = _config(trt, builder, job)
+    for name in job.refittable:
+        _require(network.mark_weights_refittable(name), f"it cannot make {name} refittable")
+    # The config does not keep its monitor alive.
+    config.progress_monitor = monitor = _monitor(api)
+    plan = builder.build_serialized_network(network, config)
+    del monitor
+    _require(plan is not None, "its builder returned nothing")
+    if job.plan:
+        Path(job.plan).write_bytes(plan)
+    else:
+        runtime = api.Runtime(trt.logger)
+        _require(runtime.deserialize_cuda_engine(plan) is not None, "it cannot load a plan")
+
+
+def _config(trt: TensorRt, builder: Any, job: Job) -> Any:
+    api, config = trt.api, builder.create_builder_config()
+    config.clear_flag(api.BuilderFlag.TF32)  # it keeps ten bits, and fp32 engines promise 1e-4
+    # Without it, scratch memory is sized for the profile's largest shape, whatever the shape in use.
+    if hasattr(api.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10"):
+        config.set_preview_feature(api.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
+    if trt.is_rtx:
+        config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # else a wide profile cannot be captured
+        # The usual limit is the GPU's memory, and would refuse a profile for its far corner alone.
+        config.set_memory_pool_limit(api.MemoryPoolType.WORKSPACE, _NO_LIMIT_BYTES)
+        config.num_compute_capabilities = 1
+        target = getattr(api.ComputeCapability, f"SM{job.gpu_arch}")
+        _require(config.set_compute_capability(target, 0), f"it cannot build for sm{job.gpu_arch}")
+    if job.refittable:
+        # Plain REFIT would strip the graph's own constants too, and STRIP_PLAN alone allows no other values.
+        config.set_flag(api.BuilderFlag.REFIT_INDIVIDUAL)
+        config.set_flag(api.BuilderFlag.STRIP_PLAN)
+    for shapes in job.profiles:
+        profile = builder.create_optimization_profile()
+        for name, (smallest, best, largest) in shapes.items():
+            profile.set_shape(name, smallest, best, largest)
+        _require(config.add_optimization_profile(profile) >= 0, "it does not take the profile")
+    return config
+
+
+def _monitor(api: Any) -> object:
+    class Monitor(api.IProgressMonitor):  # type: ignore[misc]
+        """Phases nest, and each is one step of the phase around it."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.phases: dict[str, list[int]] = {}
+            self.told = 0.0
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            self.phases[phase_name] = [0, num_steps]
+
+        def phase_finish(self, phase_name: str) -> None:
+            self.phases.pop(phase_name, None)
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            self.phases.get(phase_name, [0])[0] = step + 1
+            fraction = 0.0
+            for done, steps in reversed(self.phases.values()):
+                fraction = min(1, (done + fraction) / max(1, steps))
+            if fraction > self.told + _SMALLEST_NEWS:
+                self.told = fraction
+                _tell(fraction=fraction)
+            return True
+
+    return Monitor()
+
+
+def _require(succeeded: bool, otherwise: str) -> None:
+    if not succeeded:
+        raise _Refused(otherwise)
+
+
+def _tell(**news: object) -> None:
+    sys.stdout.write(f"\n{NEWS_PREFIX}{json.dumps(news)}\n")
+    sys.stdout.flush()
+
+
+def _leave_with(parent: psutil.Process) -> None:
+    """A WebUI that is killed cannot end its build."""
+    parent.wait()
+    os._exit(1)
+
+
+def main() -> None:
+    job = Job(**json.load(sys.stdin))
+    threading.Thread(target=_leave_with, args=[psutil.Process(job.parent_pid)], daemon=True).start()
+    try:
+        trt = load(job.module_name)
+        trt.on_log = lambda line: _tell(log=line)  # at once, since a crash would lose it
+        build(trt, job)
+    except Exception as error:
+        _tell(error=str(error) or type(error).__name__)
+        os._exit(1)
+    os._exit(0)  # the interpreter's own exit frees TensorRT's objects in any order
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The layers as TensorRT's builder needs them written, to give each its fused kernel."""
+
+from collections.abc import Mapping
+
+from .._graphs.builder import Value
+from .._graphs.layers import Layers
+from .._graphs.weight_inputs import WeightInput
+from .._precision import Precision
+from .._weights.lazy import Shape
+
+_VECTOR_WIDTH = 8
+
+
+class TrtLayers(Layers):
+    def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision, are_inputs: bool) -> None:
+        super().__init__(weight_shapes, precision)
+        self._takes_channels_last = are_inputs and precision is not Precision.FP32
+
+    def conv(self, name: str, image: Value, stride: int = 1) -> Value:
+        shape = self._shapes[f"{name}.weight"]
+        if not self._takes_channels_last or shape[1] % _VECTOR_WIDTH:
+            return super().conv(name, image, stride)
+        # Any other layout is converted at every call. TensorRT takes this one as a format, not as axes.
+        weight = self.graph.input(
+            WeightInput((f"{name}.weight",), "channels_last").name, self.precision, shape
+        )
+        bias = self.graph.weight(f"{name}.bias", self.precision, shape[:1])
+        return self.graph.op("Conv", image, weight, bias, pads=[shape[-1] // 2] * 4, strides=[stride] * 2)
+
+    def linear(self, name: str, tokens: Value) -> Value:
+        weight, *bias = self.parameters(name)
+        matrix = self.reshape(weight, *self._shapes[f"{name}.weight"][:2])
+        product = self._summed_in_fp32("Gemm", tokens, matrix, transB=1)
+        return self.add(product, *bias) if bias else product
+
+    def attention(self, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:
+        """With a softmax in fp32 the builder sees no attention, and keeps the scores as a full matrix."""
+        graph = self.graph
+        scale = self.narrow(graph.floats(head_width**-0.25))  # before the product, to keep it in range
+
+        def by_head(x: Value, *order: int) -> Value:
+            return graph.op("Transpose", self.reshape(x, 0, 0, heads, head_width), perm=order)
+
+        query = graph.op("Mul", by_head(query, 0, 2, 1, 3), scale)
+        key = graph.op("Mul", by_head(key, 0, 2, 3, 1), scale)
+        shares = graph.op("Softmax", self._summed_in_fp32("MatMul", query, key), axis=-1)
+        mixed = self._summed_in_fp32("MatMul", shares, by_head(value, 0, 2, 1, 3))
+        return self.reshape(graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, -1)
+
+    def group_norm(self, name: str, image: Value, groups: int, eps: float) -> Value:
+        """Casts would hide it from the builder, whose kernel keeps its statistics in fp32 anyway."""
+        graph = self.graph
+        ones, zeros = (self.narrow(graph.floats([value] * groups)) for value in (1.0, 0.0))
+        normal = graph.op(
+            "InstanceNormalization", self.reshape(image, 0, groups, -1), ones, zeros, epsilon=eps
+        )
+        normal = self.reshape_like(normal, image)
+        scale, shift = (self.reshape(parameter, -1, 1, 1) for parameter in self.parameters(name))
+        return self.add(graph.op("Mul", normal, scale), shift)
+
+    def add_control(self, x: Value, residual: Value) -> Value:
+        """Always at full size: the builder cannot tell whether a dynamic axis will broadcast."""
+        return self.add(x, self.reshape_like(residual, x))
+
+    def _summed_in_fp32(self, op_type: str, a: Value, b: Value, **attributes: int) -> Value:
+        """The casts cost nothing: they ask for PyTorch's accumulator, in place of one in half precision."""
+        return self.narrow(self.graph.op(op_type, self.widen(a), self.widen(b), **attributes))

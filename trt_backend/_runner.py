@@ -1,0 +1,164 @@
+"""Runs a plan on torch's own memory, as a CUDA graph from the second call of each shape."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx
+import torch
+
+from .._engine import Engine, WeightMode
+from .._errors import EngineError
+from .._gpu import Stream
+from .._graphs.device_weights import DeviceWeights
+from .._graphs.ports import Ports, Tensors
+from .._machine import require_room, return_freed_memory
+from .._profiles import CallShape
+from .._weights.lazy import Weights
+from ._bindings import TensorRt
+from ._builder import GRAPH_FILE, PLAN_FILE
+from ._plan import Context, Plan, runtime_errors
+from ._shapes import shape_of
+
+MOST_SHAPES = 6
+"""That keep a context and a CUDA graph. A hires job with prompts of unequal length has four."""
+
+
+class _Key(NamedTuple):
+    shape: CallShape
+    has_control: bool
+
+
+@dataclass
+class _Lane:
+    """The fixed buffers that a CUDA graph reads and writes, and how the next call on them starts."""
+
+    buffers: Tensors
+    launch: Callable[[], None] | None = None
+
+
+class TrtRunner:
+    def __init__(self, trt: TensorRt, engine: Engine, device: torch.device) -> None:
+        self._trt = trt
+        self._device = device
+        self._mode = engine.recipe.weights
+        self._plan_path = engine.folder / PLAN_FILE
+        with runtime_errors(trt, "load the engine"):
+            self._ports = Ports(onnx.load(engine.folder / GRAPH_FILE))
+            self._stream = Stream(device)
+        self._plan: Plan | None = None
+        self._weights: DeviceWeights | None = None
+        """Only where they are inputs."""
+        self._contexts: dict[_Key, Context] = {}
+        """From the least to the most recently used."""
+        self._lanes: dict[_Key, _Lane] = {}
+        self._scratch: torch.Tensor | None = None
+
+    def copied(self, weights: Weights) -> Collection[str]:
+        if self._mode is WeightMode.INPUTS:
+            return DeviceWeights(self._ports, weights, self._device).copied_sources()
+        return weights.keys()
+
+    def bind(self, weights: Weights) -> None:
+        self.trim()
+        with runtime_errors(self._trt, "load the engine"), self._stream.joined():
+            if self._plan is None:
+                inside = () if self._mode is WeightMode.INPUTS else self._ports.weights.values()
+                require_room(self._device, sum(port.size_bytes for port in inside), "loading the engine")
+                self._plan = Plan(self._trt, self._plan_path, self._stream.handle)
+            if self._mode is WeightMode.INPUTS:
+                self._weights = DeviceWeights(self._ports, weights, self._device)
+            elif self._mode is WeightMode.REFIT:
+                self._stream.wait()
+                self._plan.refit(DeviceWeights(self._ports, weights, torch.device("cpu")).tensors())
+
+    def run(self, inputs: Tensors) -> torch.Tensor:
+        batch, _, height, width = inputs["latent"].shape
+        key = _Key(CallShape(batch, height, width, inputs["context"].shape[1]), "control.0" in inputs)
+        with runtime_errors(self._trt, "run the engine"), torch.inference_mode(False), torch.no_grad():
+            if self._weights is not None and not self._weights.are_current():
+                self._lanes.clear()
+            context = self._context(key)
+            is_first_call = key not in self._lanes
+            lane = self._lanes[key] if not is_first_call else self._new_lane(key, context)
+            for name, x in inputs.items():
+                _fill(lane.buffers[name], x, name)
+            with self._stream.joined():
+                if is_first_call:  # it may compile and allocate, which cannot be captured
+                    context.enqueue()
+                    self._lanes[key] = lane
+                    self._loaded_plan.save_cache()
+                else:
+                    lane.launch = lane.launch or self._captured(context)
+                    lane.launch()
+            return lane.buffers[self._ports.output.name].clone()
+
+    def trim(self) -> None:
+        self._lanes.clear()
+        self._scratch = None
+
+    def unbind(self) -> None:
+        self.trim()
+        self._weights = None
+        if self._mode is not WeightMode.INPUTS:
+            self.close()
+
+    def close(self) -> None:
+        self.trim()
+        if self._plan is not None:
+            with self._stream.joined():
+                self._stream.wait()
+                self._contexts.clear()
+                self._plan = self._weights = None
+                return_freed_memory(self._device)
+
+    @property
+    def _loaded_plan(self) -> Plan:
+        assert self._plan is not None, "bind() comes first"
+        return self._plan
+
+    def _context(self, key: _Key) -> Context:
+        if (context := self._contexts.pop(key, None)) is None:
+            with self._stream.joined():
+                if len(self._contexts) >= MOST_SHAPES:
+                    oldest = next(iter(self._contexts))
+                    self._stream.wait()
+                    self._lanes.pop(oldest, None)
+                    del self._contexts[oldest]
+                shapes = {name: shape_of(port, key.shape) for name, port in self._ports.inputs.items()}
+                context = self._loaded_plan.new_context(shapes)
+        self._contexts[key] = context
+        return context
+
+    def _new_lane(self, key: _Key, context: Context) -> _Lane:
+        """Calls of one size share their scratch memory, since they never overlap."""
+        is_same_size = all(other.shape.size == key.shape.size for other in self._lanes)
+        weights = self._weights.tensors() if self._weights else {}
+        if self._scratch is None or self._scratch.numel() < context.scratch_bytes or not is_same_size:
+            self.trim()
+            require_room(self._device, context.scratch_bytes, f"a step at {key.shape.size}")
+            self._scratch = torch.empty(context.scratch_bytes, dtype=torch.uint8, device=self._device)
+
+        ports = [*self._ports.inputs.values(), self._ports.output]
+        absent = [] if key.has_control else [port for port in ports if port.name.startswith("control.")]
+        buffers = {
+            port.name: torch.empty(shape_of(port, key.shape), dtype=port.dtype, device=self._device)
+            for port in ports
+            if port not in absent
+        }
+        if absent:  # all of them read one block of zeros
+            most = max(torch.Size(shape_of(port, key.shape)).numel() for port in absent)
+            zeros = torch.zeros(most, dtype=absent[0].dtype, device=self._device)
+            buffers |= {port.name: zeros for port in absent}
+        with self._stream.joined():
+            context.point_at({**weights, **buffers}, self._scratch)
+        return _Lane(buffers)
+
+    def _captured(self, context: Context) -> Callable[[], None]:
+        return (context.is_capturable() and self._stream.capture(context.enqueue)) or context.enqueue
+
+
+def _fill(buffer: torch.Tensor, x: torch.Tensor, name: str) -> None:
+    if x.shape != buffer.shape:
+        raise EngineError(f"{name} is of shape {list(x.shape)}. Pass one of shape {list(buffer.shape)}.")
+    buffer.copy_(x)
