@@ -1,6 +1,6 @@
 """A small writer of ONNX graphs. It knows nodes and names, and nothing about models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,24 +49,34 @@ class GraphBuilder:
         (output,) = self.op_with_outputs(1, op_type, *inputs, **attributes)
         return output
 
-    def op_with_outputs(self, count: int, op_type: str, *inputs: Value, **attributes: Any) -> list[Value]:
+    def op_with_outputs(
+        self, count: int, op_type: str, *inputs: Value, unused: Container[int] = (), **attributes: Any
+    ) -> list[Value]:
+        """`unused` has the positions of optional outputs that the node need not compute."""
         name = f"{op_type}_{len(self._nodes)}"
-        outputs = [f"{name}:{index}" for index in range(count)]
+        outputs = ["" if index in unused else f"{name}:{index}" for index in range(count)]
         self._nodes.append(helper.make_node(op_type, inputs, outputs, name, **attributes))
         return outputs
 
     def finish(self, outputs: Mapping[str, tuple[Value, Axes]], precision: Precision) -> onnx.ModelProto:
+        """Nodes that no output depends on are left out, so a fused node can take over from earlier ones."""
+        nodes = [helper.make_node("Identity", [x], [name]) for name, (x, _) in outputs.items()]
+        needed = {x for x, _ in outputs.values()}
+        for node in reversed(self._nodes):
+            if needed.intersection(node.output):
+                needed.update(filter(None, node.input))
+                nodes.insert(0, node)
         graph = helper.make_graph(
-            [*self._nodes, *(helper.make_node("Identity", [x], [name]) for name, (x, _) in outputs.items())],
+            nodes,
             "sd-engines",
             list(self._inputs.values()),
             [
                 helper.make_tensor_value_info(name, ELEMENT_TYPES[precision], axes)
                 for name, (_, axes) in outputs.items()
             ],
-            list(self._constants.values()),
+            [constant for constant in self._constants.values() if constant.name in needed],
         )
-        domains = sorted({node.domain for node in self._nodes if node.domain})
+        domains = sorted({node.domain for node in nodes if node.domain})
         opsets = [helper.make_opsetid("", _OPSET), *(helper.make_opsetid(domain, 1) for domain in domains)]
         return helper.make_model(
             graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="sd-engines"

@@ -1,11 +1,13 @@
 """Neural network layers in standard ONNX operators. A back end overrides those that it can fuse.
 
 Images are [batch, channels, height, width]. Tokens are one matrix, [batch * length, channels], so that
-a linear layer is a `Gemm` on the weight as PyTorch stores it, with no transposed copy.
+a linear layer is a `Gemm` on the weight as PyTorch stores it, with no transposed copy. A subclass may
+lay either out in another way: a model's code handles them only through these methods.
 """
 
 import math
 from collections.abc import Mapping
+from typing import Literal
 
 import torch
 
@@ -13,8 +15,12 @@ from .._precision import Precision
 from .._weights.lazy import Shape
 from .builder import ELEMENT_TYPES, GraphBuilder, Value
 
+AxisOrder = Literal["NCHW", "NHWC"]
+
 
 class Layers:
+    axis_order: AxisOrder = "NCHW"
+
     def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision) -> None:
         self.graph = GraphBuilder()
         self.precision = precision
@@ -37,13 +43,34 @@ class Layers:
         grouped = self.reshape(self.widen(image), 0, groups, -1)
         ones, zeros = graph.floats([1.0] * groups), graph.floats([0.0] * groups)
         normal = graph.op("InstanceNormalization", grouped, ones, zeros, epsilon=eps)
-        normal = self.narrow(graph.op("Reshape", normal, graph.op("Shape", image)))
+        normal = self.narrow(self.reshape_like(normal, image))
         scale, shift = (self.reshape(parameter, -1, 1, 1) for parameter in self.parameters(name))
         return self.add(graph.op("Mul", normal, scale), shift)
+
+    def group_norm_silu(self, name: str, image: Value, groups: int, eps: float, shift: Value = "") -> Value:
+        """`shift` is [batch, channels], and is added to every pixel first."""
+        if shift:
+            image = self.graph.op("Add", image, self.reshape(shift, 0, *self._in_order(C=-1, H=1, W=1)))
+        return self.silu(self.group_norm(name, image, groups, eps))
 
     def layer_norm(self, name: str, tokens: Value, eps: float = 1e-5) -> Value:
         operands = map(self.widen, (tokens, *self.parameters(name)))
         return self.narrow(self.graph.op("LayerNormalization", *operands, axis=-1, epsilon=eps))
+
+    def add_and_layer_norm(self, name: str, tokens: Value, branch: Value) -> tuple[Value, Value]:
+        """The sum, and its norm."""
+        total = self.add(tokens, branch)
+        return total, self.layer_norm(name, total)
+
+    def attend(self, name: str, tokens: Value, source: Value, batch: Value, heads: int) -> Value:
+        """Projects `tokens` to queries and `source` to keys and values, and mixes those for each picture."""
+        graph, channels = self.graph, self._shapes[f"{name}.to_q.weight"][0]
+        per_picture = graph.op("Concat", batch, graph.ints(-1, channels), axis=0)
+        query, key, value = (
+            graph.op("Reshape", self.linear(f"{name}.{projection}", x), per_picture)
+            for projection, x in (("to_q", tokens), ("to_k", source), ("to_v", source))
+        )
+        return self.tokens(self.attention(query, key, value, heads, channels // heads), channels)
 
     def attention(self, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:
         """Scaled dot-product attention on tensors of [batch, length, heads * head_width]."""
@@ -79,8 +106,22 @@ class Layers:
         angles = graph.op("Mul", self.reshape(positions, -1, 1), graph.floats(frequencies.tolist()))
         return self.narrow(graph.op("Concat", graph.op("Cos", angles), graph.op("Sin", angles), axis=1))
 
+    def image_from(self, order: AxisOrder, x: Value) -> Value:
+        return self._reorder(x, order, self.axis_order)
+
+    def image_as(self, order: AxisOrder, image: Value) -> Value:
+        return self._reorder(image, self.axis_order, order)
+
+    def tokens(self, x: Value, channels: int) -> Value:
+        """From [batch, ..., channels]."""
+        return self.reshape(x, -1, channels)
+
+    def concat(self, a: Value, b: Value, channels: tuple[int, int]) -> Value:
+        """Joins two images that have these numbers of channels."""
+        return self.graph.op("Concat", a, b, axis=self.axis_order.index("C"))
+
     def double(self, image: Value) -> Value:
-        scales = self.graph.floats([1.0, 1.0, 2.0, 2.0])
+        scales = self.graph.floats([1.0, *map(float, self._in_order(C=1, H=2, W=2))])
         nearest = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
         return self.graph.op("Resize", image, "", scales, **nearest)
 
@@ -92,11 +133,14 @@ class Layers:
         return self.graph.op("Add", a, b)
 
     def add_control(self, x: Value, residual: Value) -> Value:
-        """The residual has the shape of `x`, or is zeros of [1, channels, 1, 1]."""
+        """The residual is NCHW, of the size of `x` or else zeros of [1, channels, 1, 1]."""
         return self.add(x, residual)
 
     def reshape(self, x: Value, *shape: int) -> Value:
         return self.graph.op("Reshape", x, self.graph.ints(*shape))
+
+    def reshape_like(self, x: Value, like: Value) -> Value:
+        return self.graph.op("Reshape", x, self.graph.op("Shape", like))
 
     def widen(self, x: Value) -> Value:
         """From the graph's precision to fp32, for sums of squares and scores, which overflow fp16."""
@@ -114,6 +158,12 @@ class Layers:
             for name in names
             if name in self._shapes
         ]
+
+    def _in_order(self, **sizes: int) -> list[int]:
+        return [sizes[axis] for axis in self.axis_order[1:]]
+
+    def _reorder(self, x: Value, old: AxisOrder, new: AxisOrder) -> Value:
+        return x if old == new else self.graph.op("Transpose", x, perm=list(map(old.index, new)))
 
     def _cast(self, x: Value, to: Precision) -> Value:
         return x if self.precision is Precision.FP32 else self.graph.op("Cast", x, to=ELEMENT_TYPES[to])

@@ -19,11 +19,12 @@ class _UNet:
         self.graph = layers.graph
         self.upsampling = upsampling
 
-        self.latent = self.input("latent", "batch", architecture.in_channels, "height", "width")
-        self.batch = self.graph.op("Shape", self.latent, end=1)
+        latent = self.input("latent", "batch", architecture.in_channels, "height", "width")
+        self.latent = layers.image_from("NCHW", latent)
+        self.batch = self.graph.op("Shape", latent, end=1)
         self.time = layers.silu(self.embedding())
         context = self.input("context", "batch", "context_length", architecture.context_width)
-        self.context = layers.reshape(context, -1, architecture.context_width)
+        self.context = layers.tokens(context, architecture.context_width)
 
     def write(self) -> onnx.ModelProto:
         architecture, nn = self.architecture, self.nn
@@ -33,11 +34,13 @@ class _UNet:
         middle = self.block(architecture.middle, skips[-1])
 
         *skips, x = (nn.add_control(x, self.control(index)) for index, x in enumerate([*skips, middle]))
+        *skip_channels, channels = (channels for channels, _ in architecture.residuals)
         for block in architecture.decoder:
-            x = self.graph.op("Concat", x, skips.pop(), axis=1)
+            x = nn.concat(x, skips.pop(), (channels, skip_channels.pop()))
             x = self.block(block, x, next_skip=skips[-1] if skips else self.latent)
+            channels = block[-1].channels
 
-        noise = nn.conv("out.2", self.norm_and_silu("out.0", x))
+        noise = nn.image_as("NCHW", nn.conv("out.2", self.norm_and_silu("out.0", x)))
         axes = ("batch", architecture.out_channels, "height", "width")
         return self.graph.finish({"noise": (noise, axes)}, nn.precision)
 
@@ -78,13 +81,13 @@ class _UNet:
     def res_block(self, block: ResBlock, x: Value) -> Value:
         nn, name = self.nn, block.name
         h = nn.conv(f"{name}.in_layers.2", self.norm_and_silu(f"{name}.in_layers.0", x))
-        h = nn.add(h, nn.reshape(nn.linear(f"{name}.emb_layers.1", self.time), 0, -1, 1, 1))
-        h = nn.conv(f"{name}.out_layers.3", self.norm_and_silu(f"{name}.out_layers.0", h))
+        time = nn.linear(f"{name}.emb_layers.1", self.time)
+        h = nn.conv(f"{name}.out_layers.3", self.norm_and_silu(f"{name}.out_layers.0", h, shift=time))
         return nn.add(h, x if block.in_channels == block.channels else nn.conv(f"{name}.skip_connection", x))
 
-    def norm_and_silu(self, name: str, x: Value) -> Value:
+    def norm_and_silu(self, name: str, x: Value, shift: Value = "") -> Value:
         architecture = self.architecture
-        return self.nn.silu(self.nn.group_norm(name, x, architecture.norm_groups, architecture.norm_eps))
+        return self.nn.group_norm_silu(name, x, architecture.norm_groups, architecture.norm_eps, shift)
 
     def upsample(self, layer: Upsample, x: Value, skip: Value) -> Value:
         # A nearest resize to 2n - 1 pixels equals doubling and dropping the last one.
@@ -94,30 +97,22 @@ class _UNet:
         return nn.crop(nn.conv(name, nn.double(x)), like=skip)
 
     def transformer(self, transformer: Transformer, x: Value) -> Value:
-        graph, nn, name = self.graph, self.nn, transformer.name
-        image = nn.group_norm(f"{name}.norm", x, self.architecture.norm_groups, eps=1e-6)
-        image = graph.op("Transpose", image, perm=[0, 2, 3, 1])
-        tokens = nn.linear(f"{name}.proj_in", nn.reshape(image, -1, transformer.channels))
+        nn, name = self.nn, transformer.name
+        pixels = nn.image_as("NHWC", nn.group_norm(f"{name}.norm", x, self.architecture.norm_groups, 1e-6))
+        tokens = nn.linear(f"{name}.proj_in", nn.tokens(pixels, transformer.channels))
         for index in range(transformer.depth):
-            tokens = self.transformer_block(f"{name}.transformer_blocks.{index}", transformer, tokens)
-        image = graph.op("Reshape", nn.linear(f"{name}.proj_out", tokens), graph.op("Shape", image))
-        return nn.add(x, graph.op("Transpose", image, perm=[0, 3, 1, 2]))
+            tokens = self.transformer_block(f"{name}.transformer_blocks.{index}", transformer.heads, tokens)
+        pixels = nn.reshape_like(nn.linear(f"{name}.proj_out", tokens), pixels)
+        return nn.add(x, nn.image_from("NHWC", pixels))
 
-    def transformer_block(self, name: str, transformer: Transformer, x: Value) -> Value:
+    def transformer_block(self, name: str, heads: int, x: Value) -> Value:
         nn = self.nn
         h = nn.layer_norm(f"{name}.norm1", x)
-        x = nn.add(x, self.attention(f"{name}.attn1", transformer, h, h))
-        h = nn.layer_norm(f"{name}.norm2", x)
-        x = nn.add(x, self.attention(f"{name}.attn2", transformer, h, self.context))
-        h = nn.layer_norm(f"{name}.norm3", x)
+        h = self.attention(f"{name}.attn1", heads, h, h)
+        x, h = nn.add_and_layer_norm(f"{name}.norm2", x, h)
+        h = self.attention(f"{name}.attn2", heads, h, self.context)
+        x, h = nn.add_and_layer_norm(f"{name}.norm3", x, h)
         return nn.add(x, nn.linear(f"{name}.ff.net.2", nn.geglu(f"{name}.ff.net.0.proj", h)))
 
-    def attention(self, name: str, transformer: Transformer, x: Value, source: Value) -> Value:
-        graph, nn, channels = self.graph, self.nn, transformer.channels
-        per_picture = graph.op("Concat", self.batch, graph.ints(-1, channels), axis=0)
-        query, key, value = (
-            graph.op("Reshape", nn.linear(f"{name}.{projection}", tokens), per_picture)
-            for projection, tokens in (("to_q", x), ("to_k", source), ("to_v", source))
-        )
-        mixed = nn.attention(query, key, value, transformer.heads, channels // transformer.heads)
-        return nn.linear(f"{name}.to_out.0", nn.reshape(mixed, -1, channels))
+    def attention(self, name: str, heads: int, x: Value, source: Value) -> Value:
+        return self.nn.linear(f"{name}.to_out.0", self.nn.attend(name, x, source, self.batch, heads))

@@ -8,8 +8,8 @@ from diffusers.models.upsampling import Upsample2D
 from onnx.reference import ReferenceEvaluator
 from torch.nn import functional
 
-from sd_engines._graphs.builder import WEIGHT_PREFIX
 from sd_engines._graphs.layers import Layers
+from sd_engines._graphs.weight_inputs import WEIGHT_PREFIX
 from sd_engines._precision import Precision
 from sd_engines._unet.architecture import Upsampling
 from sd_engines._unet.call import Call
@@ -39,7 +39,7 @@ def evaluate_layer_in_fp16(write, inputs, weights=None):
 @pytest.mark.parametrize("layout", ["sd15", "sdxl"])
 def test_full_size_graph_names_every_weight_and_holds_none(layout):
     architecture = LAYOUTS[layout].architecture()
-    layers = FusedLayers(architecture.weight_shapes, Precision.FP16, "cuda")
+    layers = FusedLayers(architecture.weight_shapes, Precision.FP16, "directml")
     graph = write_unet(architecture, layers, Upsampling.CROP_LAST)
     named = {value.name for value in graph.graph.input if value.name.startswith(WEIGHT_PREFIX)}
     assert named == {WEIGHT_PREFIX + name for name in architecture.weight_shapes}
