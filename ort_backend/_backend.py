@@ -13,28 +13,33 @@ from .._precision import Precision
 from .._progress import Progress
 from .._unet.graph import write_unet
 from .._unet.model import Model
+from ._cuda_layers import CudaLayers
+from ._cuda_runner import CudaRunner
 from ._layers import FusedLayers
 from ._providers import open_provider
 from ._runner import OrtRunner
 
 _GRAPH_FILE = "model.onnx"
+_TUNED_FOR_CUDA = 2
+"""The first version of the graph that is written in `CudaLayers`."""
 
 
 class OrtBackend:
     name = "ort"
     target: str | None = None
-    graph_version = 1
     weight_modes: tuple[WeightMode, ...] = (WeightMode.INPUTS, WeightMode.BAKED)
     precisions: tuple[Precision, ...] = (Precision.FP32, Precision.FP16)
 
     def __init__(self, device: torch.device) -> None:
         self._provider = open_provider(device)
         self.device = self._provider.kind
+        self.graph_version = _TUNED_FOR_CUDA if self.device == "cuda" else 1
         self.version: str = onnxruntime.__version__
 
     def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
         progress.report(0.1, "Writing the graph")
-        layers = FusedLayers(model.architecture.weight_shapes, recipe.precision, recipe.device)
+        shapes, precision, device = model.architecture.weight_shapes, recipe.precision, recipe.device
+        layers = CudaLayers(shapes, precision) if device == "cuda" else FusedLayers(shapes, precision, device)
         graph = write_unet(model.architecture, layers, recipe.upsampling)
         if recipe.weights is WeightMode.BAKED:
             write_baked(graph, model.weights, folder / _GRAPH_FILE, progress)
@@ -42,7 +47,10 @@ class OrtBackend:
             (folder / _GRAPH_FILE).write_bytes(graph.SerializeToString())
 
     def load(self, engine: Engine) -> Runner:
-        return OrtRunner(engine.folder / _GRAPH_FILE, self._provider)
+        path = engine.folder / _GRAPH_FILE
+        if self.device == "cuda":
+            return CudaRunner(path, self._provider, engine.recipe.graph_version >= _TUNED_FOR_CUDA)
+        return OrtRunner(path, self._provider)
 
     def runner_key(self, engine: Engine) -> Hashable:
         if engine.recipe.weights is WeightMode.BAKED:

@@ -1,4 +1,4 @@
-"""The layers that ONNX Runtime has a faster way to compute."""
+"""The layers that ONNX Runtime has a faster way to compute, on the CPU and on DirectML."""
 
 from collections.abc import Mapping
 
@@ -8,13 +8,12 @@ from .._precision import Precision
 from .._weights.lazy import Shape
 from ._winograd import plan_tiles, winograd_conv
 
-_CONTRIB = "com.microsoft"
+CONTRIB = "com.microsoft"
 
 
 class FusedLayers(Layers):
     def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision, device: str) -> None:
         super().__init__(weight_shapes, precision)
-        self._device = device
         self._tiles = plan_tiles(weight_shapes) if (device, precision) == ("cpu", Precision.FP32) else {}
 
     def conv(self, name: str, image: Value, stride: int = 1) -> Value:
@@ -27,13 +26,8 @@ class FusedLayers(Layers):
         return self.add(self.crop(tiled, like=image), self.reshape(bias, -1, 1, 1))
 
     def attention(self, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:
-        def fused(*operands: Value) -> Value:
-            return self.graph.op("MultiHeadAttention", *operands, domain=_CONTRIB, num_heads=heads)
-
-        # CUDA's flash and memory-efficient kernels keep scores in fp32, and take multiples of eight.
-        if self._device == "cuda" and head_width % 8 == 0:
-            return fused(query, key, value)
-        return self.narrow(fused(*map(self.widen, (query, key, value))))
+        operands = map(self.widen, (query, key, value))
+        return self.narrow(self.graph.op("MultiHeadAttention", *operands, domain=CONTRIB, num_heads=heads))
 
     def gelu(self, x: Value) -> Value:
-        return self.graph.op("Gelu", x, domain=_CONTRIB)
+        return self.graph.op("Gelu", x, domain=CONTRIB)

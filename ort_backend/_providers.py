@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ _OUT_OF_MEMORY = (
 _ERRORS_ONLY = 3
 # Left out are the TensorRT kernels that older GPUs would get, which scale the scores in fp16.
 _FLASH_ATTENTION, _EFFICIENT_ATTENTION, _PLAIN_ATTENTION = 1, 2, 16
+_TENSORRT_ATTENTION_SWITCHES = ("ORT_DISABLE_FUSED_ATTENTION", "ORT_DISABLE_FUSED_CROSS_ATTENTION")
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,17 @@ class Provider:
         return options
 
     def open_session(
-        self, graph: bytes | str, options: onnxruntime.SessionOptions, exact_fp32: bool = False
+        self,
+        graph: bytes | str,
+        options: onnxruntime.SessionOptions,
+        exact_fp32: bool = False,
+        stream: int | None = None,
     ) -> onnxruntime.InferenceSession:
         """`graph` is a path if it has files beside it."""
         name = _NAMES[self.kind]
         # A provider that fails to load or to run hands over to the CPU with no more than a log line.
         # Older releases know no `enable_fallback`, and none applies it to a library that does not load.
-        providers = [(name, self._settings(exact_fp32))]
+        providers = [(name, self._settings(exact_fp32, stream))]
         session = onnxruntime.InferenceSession(graph, options, providers=providers, enable_fallback=0)
         session.disable_fallback()
         if session.get_providers()[0] != name:
@@ -65,7 +71,7 @@ class Provider:
             )
         return session
 
-    def _settings(self, exact_fp32: bool) -> dict[str, str]:
+    def _settings(self, exact_fp32: bool, stream: int | None) -> dict[str, str]:
         if self.kind != "cuda":
             return {}
         settings = {
@@ -75,7 +81,11 @@ class Provider:
             # Turning TF32 off also keeps fp16 convolutions off the tensor cores.
             "use_tf32": "0" if exact_fp32 else "1",
         }
-        if Version(onnxruntime.__version__) >= Version("1.20"):
+        if stream is not None:
+            settings["user_compute_stream"] = str(stream)
+        if _is_before("1.32"):  # or else it sums squares in fp16
+            settings["enable_skip_layer_norm_strict_mode"] = "1"
+        if not _is_before("1.20"):
             settings["sdpa_kernel"] = str(_FLASH_ATTENTION | _EFFICIENT_ATTENTION | _PLAIN_ATTENTION)
         return settings
 
@@ -100,6 +110,9 @@ def open_provider(device: torch.device) -> Provider:
             "WebUI so that its installer runs; elsewhere, replace onnxruntime with onnxruntime-gpu."
         )
     preload_cuda_libraries()
+    if _is_before("1.20"):  # these releases choose attention kernels only by the environment
+        for switch in _TENSORRT_ATTENTION_SWITCHES:
+            os.environ.setdefault(switch, "1")
     return _proven(Provider("cuda", device))
 
 
@@ -119,9 +132,18 @@ def runtime_errors(doing: str) -> Iterator[None]:
         ) from error
 
 
-def _proven(provider: Provider) -> Provider:
+def open_probe(provider: Provider) -> onnxruntime.InferenceSession:
+    """A session on the smallest of graphs."""
     graph = GraphBuilder()
     probe = graph.finish({"y": (graph.op("Neg", graph.input("x", Precision.FP32, [1])), [1])}, Precision.FP32)
+    return provider.open_session(probe.SerializeToString(), provider.session_options())
+
+
+def _is_before(release: str) -> bool:
+    return Version(onnxruntime.__version__) < Version(release)
+
+
+def _proven(provider: Provider) -> Provider:
     with runtime_errors(f"start {_NAMES[provider.kind]}"):
-        provider.open_session(probe.SerializeToString(), provider.session_options())
+        open_probe(provider)
     return provider

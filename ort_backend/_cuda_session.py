@@ -1,0 +1,109 @@
+"""A CUDA session that serves one shape of latent at a time, and the CUDA graphs of its runs.
+
+Runs are captured from outside, on our stream. The provider's own capture (`enable_cuda_graph`) would not do
+in a WebUI: its graphs belong to one thread and cannot be freed, another thread's use of the GPU breaks the
+capture, and each replay waits for the GPU.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnxruntime
+import torch
+
+from .._gpu import Stream
+from .._graphs.ports import Tensors
+from ._graph_file import GraphFile
+
+_log = logging.getLogger(__name__)
+
+_MOST_GRAPHS = 4  # two lengths of prompt, each with and without a ControlNet
+_RUNS_BEFORE_CAPTURE = 2
+"""They plan the convolutions and grow the arena, which a capture must not do."""
+_FATAL_ONLY = 4
+
+
+@dataclass
+class _Slot:
+    """The fixed memory of calls with one set of shapes."""
+
+    inputs: Tensors
+    output: torch.Tensor
+    runs: int = 0
+    replay: Callable[[], None] | None = None
+
+
+class CudaSession:
+    def __init__(self, file: GraphFile, filters: Tensors, stream: Stream, is_tuned: bool) -> None:
+        """A graph that was not written for CUDA needs the runtime's optimiser, and is not safe to replay."""
+        self._file = file
+        self._stream = stream
+        self._may_capture = is_tuned
+        self._session = file.open_session(filters, as_written=is_tuned, stream=stream.handle)
+        self._io: onnxruntime.IOBinding | None = None
+        self._slots: dict[tuple[tuple[str, torch.Size], ...], _Slot] = {}
+
+    def run(self, inputs: Tensors, weights: Tensors) -> torch.Tensor:
+        """Call `trim` before another shape of latent, and `unbind` before other weights."""
+        if self._io is None:
+            io = self._session.io_binding()
+            self._file.bind(io, weights)
+            self._io = io
+        slot = self._slot(inputs)
+        for name, x in inputs.items():
+            slot.inputs[name].copy_(x.detach())
+        with self._stream.joined():
+            if self._may_capture and slot.runs == _RUNS_BEFORE_CAPTURE:
+                slot.replay = self._capture(slot)
+            if slot.replay:
+                slot.replay()
+            else:
+                self._enqueue(slot)
+        slot.runs += 1
+        return slot.output.clone()
+
+    def trim(self) -> None:
+        """Frees the arena, and the graphs that point into it. The convolutions' plans stay."""
+        if not self._slots:
+            return
+        self._stream.wait()
+        # An arena shrinks only as a run ends. This run is stopped before its first kernel.
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{self._file.device.index}")
+        options.terminate, options.log_severity_level = True, _FATAL_ONLY
+        with self._stream.joined(), contextlib.suppress(RuntimeError):
+            self._session.run_with_iobinding(self._io, options)
+        self._slots.clear()
+
+    def unbind(self) -> None:
+        self.trim()
+        self._io = None
+
+    def _slot(self, inputs: Tensors) -> _Slot:
+        file, key = self._file, tuple((name, x.shape) for name, x in inputs.items())
+        if (slot := self._slots.pop(key, None)) is None:
+            if len(self._slots) == _MOST_GRAPHS:
+                del self._slots[next(iter(self._slots))]
+            with torch.inference_mode(False):  # or else only calls in that mode could write to them
+                buffers = {
+                    name: torch.empty(shape, dtype=file.ports.inputs[name].dtype, device=file.device)
+                    for name, shape in key
+                }
+                slot = _Slot(file.no_control | buffers, file.empty_output(inputs["latent"]))
+        self._slots[key] = slot  # the most recent comes last
+        return slot
+
+    def _enqueue(self, slot: _Slot) -> None:
+        self._file.bind(self._io, slot.inputs, slot.output)
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._session.run_with_iobinding(self._io, options)
+
+    def _capture(self, slot: _Slot) -> Callable[[], None] | None:
+        replay = self._stream.capture(lambda: self._enqueue(slot))
+        if replay is None:
+            self._may_capture = False
+            _log.warning("SD Engines could not record a CUDA graph, and goes on without, a little slower.")
+        return replay

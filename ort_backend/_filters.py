@@ -1,0 +1,91 @@
+"""The filters of channels-last convolutions, which the CUDA provider takes only as constants of a session.
+
+So they are constants in name only: every session reads them at a fixed address. That is the model's own
+tensor if it is channels-last, and else a buffer of ours. Other weights are copied into the same buffers,
+which costs neither a new session nor new plans.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import onnx
+import torch
+
+from .._graphs.baking import with_constants
+from .._graphs.ports import Port, Ports, Tensors
+from .._graphs.weight_inputs import WeightInput
+from .._machine import require_room
+
+_PLACEHOLDER = "memory"
+
+
+class Filters:
+    def __init__(self, ports: Mapping[WeightInput, Port], device: torch.device) -> None:
+        self._ports = ports
+        self._device = device
+        self._sources: Tensors = {}
+        self._made_from: list[int] = []
+        self._buffers: dict[WeightInput, torch.Tensor] = {}
+
+    def copies(self, weights: Tensors) -> dict[WeightInput, Port]:
+        ports = self._ports.items()
+        return {each: port for each, port in ports if not port.takes(each.derive(weights), self._device)}
+
+    def bind(self, weights: Tensors) -> None:
+        self._sources = {name: weights[name] for weight in self._ports for name in weight.sources}
+        self._made_from = []
+
+    def refresh(self) -> bool:
+        """Follows new weights, and those that their host has moved. Tells whether there were any."""
+        addresses = list(map(torch.Tensor.data_ptr, self._sources.values()))
+        if addresses == self._made_from:
+            return False
+        copies = self.copies(self._sources)
+        self._buffers = {weight: x for weight, x in self._buffers.items() if weight in copies}
+        missing = {weight: port for weight, port in copies.items() if weight not in self._buffers}
+        require_room(
+            self._device, sum(port.size_bytes for port in missing.values()), "reordering the filters"
+        )
+        with torch.inference_mode(False):  # or else only calls in that mode could write to them
+            for weight, port in missing.items():
+                self._buffers[weight] = torch.empty(port.shape(), dtype=port.dtype, device=self._device)
+        for weight, buffer in self._buffers.items():
+            buffer.copy_(weight.derive(self._sources))
+        self._made_from = addresses
+        return True
+
+    def tensors(self) -> Tensors:
+        """By their names in the graph. To keep them would pin memory that a host frees."""
+        return {
+            port.name: self._buffers.get(weight, weight.derive(self._sources))
+            for weight, port in self._ports.items()
+        }
+
+
+def split_filters(graph: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[WeightInput, Port]]:
+    """The graph with constants that hold no data in place of these inputs, and the inputs."""
+    filters = {
+        weight: port for weight, port in Ports(graph).weights.items() if weight.form == "channels_last"
+    }
+    if not filters:
+        return graph, filters
+    names = {port.name for port in filters.values()}
+    part = onnx.ModelProto()
+    part.CopyFrom(graph)
+    del part.graph.input[:]
+    part.graph.input.extend(value for value in graph.graph.input if value.name in names)
+    part, _ = with_constants(part, _PLACEHOLDER)
+    part.graph.input.extend(value for value in graph.graph.input if value.name not in names)
+    return part, filters
+
+
+@contextlib.contextmanager
+def beside_placeholder(graph: onnx.ModelProto) -> Iterator[Path]:
+    """A file of the graph. Newer releases want the file that its constants name to exist, and read none."""
+    with tempfile.TemporaryDirectory(prefix="sd-engines-") as folder:
+        Path(folder, _PLACEHOLDER).touch()
+        path = Path(folder, "model.onnx")
+        path.write_bytes(graph.SerializeToString())
+        yield path

@@ -1,0 +1,102 @@
+"""An engine's graph, and the sessions that are opened on it."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+
+from .._graphs.baking import with_constants
+from .._graphs.device_weights import DeviceWeights
+from .._graphs.ports import Ports, Tensors
+from .._machine import require_room
+from .._weights.lazy import Weights
+from ._filters import Filters, beside_placeholder, split_filters
+from ._providers import Provider, open_probe, runtime_errors
+
+_NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16}
+
+
+class GraphFile:
+    """Once this is read, only a baked graph needs its folder."""
+
+    def __init__(self, path: Path, provider: Provider) -> None:
+        self._path = path
+        self._provider = provider
+        self.device = provider.device
+        with runtime_errors("load the engine"):
+            self._graph, self.filters = split_filters(onnx.load_from_string(path.read_bytes()))
+            self.ports = Ports(self._graph)
+            self.no_control = {
+                name: torch.zeros(port.shape(), dtype=port.dtype, device=self.device)
+                for name, port in self.ports.inputs.items()
+                if name.startswith("control.")
+            }
+        self.is_baked = not self.ports.weights
+
+    def copied(self, weights: Weights) -> Collection[str]:
+        if self.is_baked:
+            return weights.keys()
+        filters = {each.sources[0] for each in Filters(self.filters, self.device).copies(weights)}
+        return filters | DeviceWeights(self.ports, weights, self.device).copied_sources()
+
+    def empty_output(self, latent: torch.Tensor) -> torch.Tensor:
+        batch, _, height, width = latent.shape
+        shape = self.ports.output.shape({"batch": batch, "height": height, "width": width})
+        return torch.empty(shape, dtype=self.ports.output.dtype, device=self.device)
+
+    def open_session(
+        self, filters: Tensors | None = None, as_written: bool = False, stream: int | None = None
+    ) -> onnxruntime.InferenceSession:
+        """Unless the graph is baked, the session reads `filters` in place and takes the rest as inputs."""
+        options = self._provider.session_options()
+        if as_written:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if filters:
+            values = _in_place(filters)
+            for name, value in values.items():
+                options.add_initializer(name, value)
+            with beside_placeholder(self._graph) as path:
+                session = self._open(str(path), options, stream)
+            session.shared_values = values  # the options only point to them
+            return session
+        if not self.is_baked:
+            return self._open(self._graph.SerializeToString(), options, stream)
+        size_bytes = sum(file.stat().st_size for file in self._path.parent.iterdir())
+        require_room(self.device, size_bytes, "loading the baked weights")
+        return self._open(str(self._path), options, stream)
+
+    def open_packed(self, weights: Tensors) -> onnxruntime.InferenceSession:
+        """A session with a copy of its own of these weights, which are on the CPU."""
+        values = [onnxruntime.OrtValue.ortvalue_from_numpy(x.detach().numpy()) for x in weights.values()]
+        options = self._provider.session_options()
+        options.add_external_initializers(list(weights), values)
+        return self._open(with_constants(self._graph, "memory")[0].SerializeToString(), options)
+
+    def bind(self, io: onnxruntime.IOBinding, inputs: Tensors, output: torch.Tensor | None = None) -> None:
+        """The binding takes each tensor's memory as it is, and does not keep it alive."""
+        for name, tensor in inputs.items():
+            io.bind_input(name, *_place(tensor))
+        if output is not None:
+            io.bind_output(self.ports.output.name, *_place(output))
+
+    def _open(
+        self, graph: bytes | str, options: onnxruntime.SessionOptions, stream: int | None = None
+    ) -> onnxruntime.InferenceSession:
+        return self._provider.open_session(graph, options, self.ports.output.dtype == torch.float32, stream)
+
+
+def _in_place(tensors: Tensors) -> dict[str, onnxruntime.OrtValue]:
+    """Binding an output is the one way that every release has to wrap a GPU's memory in a value."""
+    probe, values = open_probe(Provider("cpu", torch.device("cpu"))), {}
+    for name, tensor in tensors.items():
+        io = probe.io_binding()
+        io.bind_output(probe.get_outputs()[0].name, *_place(tensor))
+        (values[name],) = io.get_outputs()
+    return values
+
+
+def _place(x: torch.Tensor) -> tuple[str, int, type, tuple[int, ...], int]:
+    return x.device.type, x.device.index or 0, _NUMPY_TYPES[x.dtype], tuple(x.shape), x.data_ptr()
