@@ -1,0 +1,211 @@
+"""Running on CUDA. Tests that take `device` run on the stand-in, and on a GPU where there is one."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from sd_engines import EngineError
+from sd_engines._binding import Binding
+from sd_engines._errors import OutOfMemory
+from sd_engines._export import Request, export
+from sd_engines._gpu import Stream
+from sd_engines._graphs.baking import write_baked
+from sd_engines._machine import used_bytes, with_index
+from sd_engines._precision import Precision
+from sd_engines._progress import Progress
+from sd_engines._unet.architecture import Upsampling
+from sd_engines._unet.call import Call
+from sd_engines._unet.graph import write_unet
+from sd_engines._unet.model import read_model
+from sd_engines.ort_backend import _backend
+from sd_engines.ort_backend._cuda_layers import CudaLayers
+from sd_engines.ort_backend._cuda_runner import CudaRunner
+from sd_engines.ort_backend._layers import FusedLayers
+from tests import engines, models
+from tests.ort import standin
+
+CPU = torch.device("cpu")
+UNTIL_CAPTURED = 3
+
+
+def unet(seed=0):
+    return models.shared(seed=seed, block_out_channels=(64, 64))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return standin.install(monkeypatch)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda":
+        return with_index(torch.device("cuda"))
+    request.getfixturevalue("gpu")
+    return CPU
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(device=CPU, precision=Precision.FP32, baked=False):
+        model, path = read_model(unet().state_dict()), tmp_path / "model.onnx"
+        layers = CudaLayers(model.architecture.weight_shapes, precision)
+        graph = write_unet(model.architecture, layers, Upsampling.CROP_FIRST)
+        if baked:
+            write_baked(graph, model.weights, path, Progress())
+        else:
+            path.write_bytes(graph.SerializeToString())
+        runner = CudaRunner(path, _backend.open_provider(device), is_tuned=True)
+        runner.bind(model.weights)
+        return runner
+
+    return load
+
+
+def check(runner, times=1, seed=0, limit=1e-4, **size):
+    """Each call has other values, and no result is looked at before the last call has ended."""
+    size = {"height": 4, "width": 4, "length": 5} | size
+    (latent, timesteps, context, _), _ = models.example(unet(seed), **size)
+    calls = [(latent + index, timesteps, context) for index in range(times)]
+    results = [runner.run(Call(*call).inputs()) for call in calls]
+    for call, result in zip(calls, results, strict=True):
+        assert models.error(result, unet(seed)(*call).sample) < limit
+
+
+@pytest.mark.parametrize("weights", ["inputs", "baked"])
+def test_an_export_passes_its_check(weights, device, store):
+    binding = Binding(read_model(unet().state_dict()), device, "ort")
+    engine = export(binding, store, Request.parse(store, profile=engines.SMALL, weights=weights), Progress())
+    assert (engine.check.passed, engine.recipe.graph_version) == (True, 2)
+    check(binding.runner(engine), limit=1e-2)
+
+
+def test_results_are_right_before_and_after_capture_on_any_thread(device, load):
+    runner = load(device)
+    with torch.inference_mode():
+        check(runner)
+    check(runner, UNTIL_CAPTURED + 1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(check, runner).result()
+
+
+def test_a_replay_survives_other_shapes_and_a_trim(device, load):
+    runner = load(device)
+    check(runner, UNTIL_CAPTURED)
+    for other in ({"length": 9}, {"batch": 3}, {"height": 7}):
+        check(runner, **other)
+        check(runner)
+    check(runner, UNTIL_CAPTURED)
+    runner.trim()
+    check(runner)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["copied", "in place"])
+def test_other_weights_and_moved_weights_reach_a_captured_run(layout, device, load):
+    runner = load(device)
+    check(runner, UNTIL_CAPTURED)
+    live = models.build(seed=1, block_out_channels=(64, 64)).to(device, memory_format=layout)
+    runner.bind(read_model(dict(live.named_parameters())).weights)
+    check(runner, UNTIL_CAPTURED, seed=1)
+    for parameter in live.parameters():
+        old, parameter.data = parameter.data, parameter.data.clone()
+        old.zero_()
+    check(runner, seed=1)
+
+
+def test_control_residuals_do_not_linger(device, load):
+    runner = load(device)
+    control = [torch.randn(2, 64, side, side) for side in (4, 4, 2, 2, 2)]
+    arguments, expected = models.example(unet(), height=4, width=4, length=5, control=control)
+    for _ in range(UNTIL_CAPTURED):
+        assert models.error(runner.run(Call(*arguments, tuple(control)).inputs()), expected) < 1e-4
+    check(runner)
+
+
+def test_an_engine_of_the_first_graph_version_still_runs(device, store, monkeypatch):
+    binding = Binding(read_model(unet().state_dict()), device, "ort")
+    binding.best_backend.graph_version = 1
+    monkeypatch.setattr(_backend, "CudaLayers", lambda *given: FusedLayers(*given, "cuda"))
+    monkeypatch.setattr(Stream, "capture", lambda *_: pytest.fail("that graph is not safe to replay"))
+    check(binding.runner(engines.export_small(store, binding, "fp32")), UNTIL_CAPTURED)
+
+
+def test_steps_are_replayed_and_the_host_never_waits(gpu, load):
+    runner = load()
+    check(runner, UNTIL_CAPTURED + 1)
+    assert (gpu.cuda.replays, gpu.cuda.host_waits) == (2, 0)
+
+
+def test_the_set_of_graphs_is_bounded(gpu, load, monkeypatch):
+    monkeypatch.setattr("sd_engines.ort_backend._cuda_session._MOST_GRAPHS", 2)
+    runner = load()
+    for length in (1, 2, 3):
+        check(runner, UNTIL_CAPTURED, length=length)
+    assert len(gpu.cuda.graphs) == 2
+
+
+def test_a_capture_that_fails_is_done_without(gpu, load, caplog):
+    gpu.cuda.can_capture = False
+    runner = load()
+    for length in (1, 2):
+        check(runner, UNTIL_CAPTURED, length=length)
+    assert caplog.text.count("could not record a CUDA graph") == 1
+
+
+def test_two_passes_a_trim_and_a_lora_plan_nothing_again(gpu, load):
+    runner = load()
+    for seed in (0, 1):
+        runner.bind(read_model(unet(seed).state_dict()).weights)
+        check(runner, seed=seed)
+        check(runner, UNTIL_CAPTURED, seed=seed, height=6)
+        assert (gpu.arenas, len(gpu.cuda.graphs)) == (1, 1)
+        runner.trim()
+        assert (gpu.arenas, len(gpu.cuda.graphs)) == (0, 0)
+    assert (gpu.opened, gpu.plans) == (2, 2)
+
+
+@pytest.mark.parametrize(("baked", "most"), [(False, 4), (True, 1)])
+def test_the_set_of_sessions_is_bounded_and_goes_with_the_weights(baked, most, gpu, load):
+    runner = load(baked=baked)
+    check(runner, UNTIL_CAPTURED)
+    for batch in (1, 3, 4, 5, 2):
+        check(runner, batch=batch)
+    assert gpu.opened == most
+    runner.unbind()
+    assert not gpu.sessions
+    runner.bind(read_model(unet().state_dict()).weights)
+    check(runner)
+
+
+def test_a_failed_run_leaves_room_and_a_runner_that_works(gpu, load):
+    runner = load()
+    check(runner)
+    gpu.largest_batch = 2
+    with pytest.raises(OutOfMemory):
+        check(runner, batch=3)
+    assert gpu.arenas == 0
+    with pytest.raises(EngineError, match="invalid dimensions"):
+        runner.run(Call(torch.zeros(2, 3, 4, 4), torch.zeros(2), torch.zeros(2, 5, 24)).inputs())
+    check(runner)
+
+
+def test_only_derived_weights_count_as_copies(gpu, load):
+    weights = read_model(unet().state_dict()).weights
+    filters = {name for name, shape in weights.shapes.items() if shape[2:] == (3, 3)}
+    runner = load()
+    assert set(runner.copied(weights)) == filters
+    reordered = models.build(block_out_channels=(64, 64)).to(memory_format=torch.channels_last)
+    assert not runner.copied(read_model(reordered.state_dict()).weights)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("index", range(max(1, torch.cuda.device_count())))
+def test_each_gpu_captures_and_gives_its_memory_back(index, load, caplog):
+    device = torch.device("cuda", index)
+    runner = load(device, Precision.FP16)
+    check(runner, UNTIL_CAPTURED + 1, limit=1e-2, height=64, width=64)
+    assert "CUDA graph" not in caplog.text
+    held = used_bytes(device)
+    runner.trim()
+    assert used_bytes(device) < held

@@ -1,0 +1,57 @@
+"""What the real CUDA provider makes of the graphs, with no GPU. docs/onnxruntime.md tells how to run this."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.ort import hollow
+
+WHEELS = os.environ.get("SD_ENGINES_TEST_ORT_GPU")
+pytestmark = pytest.mark.skipif(not WHEELS, reason="needs onnxruntime-gpu in SD_ENGINES_TEST_ORT_GPU")
+
+# These queue work on our stream or stay on the host. Any other may wait, allocate or read the host's memory.
+SAFE_TO_CAPTURE = {
+    *("kernel", "copy", "cudaMemsetAsync", "cudaFuncSetAttribute"),
+    *("cudaSetDevice", "cudaGetLastError", "cudaPeekAtLastError"),
+    *("cublasGetMathMode", "cublasGemmEx", "cublasSgemm_v2"),
+    *("cudnnGetStream", "cudnnConvolutionForward", "cudnnBatchNormalizationForwardTraining"),
+    *("cudnnBackendExecute", "cudnnBackendSetAttribute", "cudnnBackendFinalize"),
+    *("cudnnCreateTensorDescriptor", "cudnnSetTensorNdDescriptor", "cudnnDestroyTensorDescriptor"),
+    "cudnnBackendDestroyDescriptor",
+}
+CASES = [
+    {"layout": "sd15", "precision": "fp16", "height": 64, "width": 64},
+    {"layout": "sd15", "precision": "fp16", "height": 96, "width": 64, "gpu_arch": 75},
+    {"layout": "sd21", "precision": "fp16", "height": 97, "width": 95, "control": True},
+    {"layout": "sd21", "precision": "fp32", "height": 128, "width": 128},
+    {"layout": "sdxl", "precision": "fp16", "height": 128, "width": 128},
+    {"layout": "outside the limits", "precision": "fp16", "height": 33, "width": 25},
+    {"layout": "small", "precision": "fp16", "height": 64, "width": 64, "baked": True},
+]
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hollow")
+    hollow.build(Path(WHEELS), folder)
+    return folder
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))
+def test_the_provider_runs_every_node_in_a_way_that_can_be_captured(case, libraries):
+    steps = hollow.run(Path(WHEELS), libraries, **case)
+    captured = steps["capture"]["calls"]
+    assert {"kernel" if call.startswith("kernel ") else call for call in captured} <= SAFE_TO_CAPTURE
+    kernels = " ".join(captured)
+    assert "GroupNormNHWC" in kernels
+    assert "flash_fwd" in kernels or "attention_kernel_batched" in kernels
+    assert "softmax" not in kernels.lower()  # no full matrix of scores
+
+    scratch_bytes = steps["capture"]["held_bytes"] - steps["open"]["held_bytes"]
+    print(f"ONNX Runtime {steps['version']}: {scratch_bytes / 1e6:.0f} MB of scratch memory")
+    assert 0 < scratch_bytes < 1e9
+    assert case.get("baked") or steps["open"]["held_bytes"] < 1e6  # no weight is copied
+    assert steps["trim"]["held_bytes"] <= steps["open"]["held_bytes"]
+    assert "plan" in steps["first"]["calls"]
+    assert "plan" not in steps["again"]["calls"]
