@@ -53,7 +53,7 @@ class Service(Protocol):
 class Job(Generic[_T]):
     """Work on a thread of its own, so that a page can watch it, cancel it, or go away."""
 
-    def __init__(self, noun: str, subject: str, work: Callable[[Progress], _T]) -> None:
+    def __init__(self, noun: str, subject: str | None, work: Callable[[Progress], _T]) -> None:
         self.noun = noun
         """What it is, such as "export"."""
         self.subject = subject

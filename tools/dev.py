@@ -40,7 +40,7 @@ def install(requirement: str) -> None:
 
 def demo(*arguments: str) -> None:
     install(".")
-    run("sd_engines", "bench", "--layout", "small", "--device", "cpu", *arguments)
+    run("sd_engines", "bench", "--layout", "small", "--device", "cpu", "--contenders", "ort", *arguments)
 
 
 def test(*arguments: str) -> None:

@@ -113,7 +113,7 @@ class Actions:
             yield refusal("Choose the engine to rebuild first.")
 
     def bench(self) -> Iterator[View]:
-        yield from self.benchmarks.run(None, "Benchmark", self._service.bench)
+        yield from self.benchmarks.run(None, None, self._service.bench)
 
     def examine(self) -> Iterator[tuple[str, Update]]:
         """The findings, and the button."""

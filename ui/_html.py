@@ -17,7 +17,7 @@ STYLE = """<style>
   background: var(--background-fill-secondary); overflow-wrap: anywhere; }
 .sd-engines-note.good { border-left-color: #16a34a; }
 .sd-engines-note.bad { border-left-color: #dc2626; }
-.sd-engines-note progress { display: block; width: 100%; margin-top: .4em; }
+.sd-engines-note progress { display: block; width: 100%; margin-top: .4em; accent-color: var(--primary-500); }
 .sd-engines-note + .sd-engines-note { margin-top: .5em; }
 .sd-engines-log { display: block; margin: .5em 0 0; max-height: 16em; overflow: auto; white-space: pre-wrap;
   font-family: var(--font-mono); font-size: .85em; }
@@ -61,7 +61,7 @@ def serves(profile: Profile) -> str:
 
 def progress(job: Job[Any]) -> str:
     stage = "Cancelling after this step" if job.progress.cancelled else job.progress.stage
-    text = f"{job.subject}: {stage}... {job.elapsed_seconds:.0f} s"
+    text = ": ".join(filter(None, [job.subject, f"{stage}... {job.elapsed_seconds:.0f} s"]))
     bar = f'<progress value="{job.progress.fraction:.2f}"></progress>'
     return f'<div class="sd-engines-note">{escape(text)}{bar}</div>'
 

@@ -27,7 +27,7 @@ class JobSlot(Generic[_T]):
         self._key: Hashable = None
         self._starting = threading.Lock()
 
-    def run(self, key: Hashable, subject: str, work: Callable[[Progress], _T]) -> Iterator[View]:
+    def run(self, key: Hashable, subject: str | None, work: Callable[[Progress], _T]) -> Iterator[View]:
         """Joins the job under way if it has the same `key`."""
         with self._starting:
             if self._job is None or self._job.wait(0):

@@ -77,8 +77,8 @@ class _Tab:
             self.backend = _dropdown("Back end", list(BACKEND_CHOICES), "auto")
             self.precision = _dropdown("Precision", ["auto", *(each.value for each in Precision)], "auto")
             self.weights = _dropdown("Weights", list(WEIGHT_CHOICES), next(iter(WEIGHT_CHOICES)))
-        self.serves = gr.HTML(elem_id="sd_engines_serves")
         gr.HTML(_html.legend(_WEIGHTS))
+        self.serves = gr.HTML(elem_id="sd_engines_serves")
         with gr.Row():
             self.export = gr.Button("Export Engine", variant="primary", scale=3, elem_id="sd_engines_export")
             self.cancel = _cancel_button("cancel")

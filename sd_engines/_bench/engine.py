@@ -2,8 +2,8 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -19,7 +19,6 @@ from .._machine import peak_bytes, timed
 from .._progress import Progress
 from .._store import Store
 from .._unet.call import Call
-from .._weights.lazy import Weights
 from .entrants import Entrant
 from .hardware import settled_bytes
 from .result import Contender, EngineCosts
@@ -67,7 +66,7 @@ def race_engine(
 
 
 class _ClockedSteps(Dispatcher):
-    """Clocks the runner, so that the rest of a step's time can be put down to routing."""
+    """Clocks the runner and the watch, so that the rest of a step's time can be put down to routing."""
 
     def __init__(
         self, binding: Binding, store: Store, engine: Engine, call: Call, watch: Callable[[], object]
@@ -75,51 +74,31 @@ class _ClockedSteps(Dispatcher):
         super().__init__(binding, store)
         self._choice = Choice(engine.recipe.precision, engine_id=engine.id)
         self._call, self._watch = call, watch
-        self._runner_seconds: list[float] = []
+        self._runner_began = self._runner_ended = 0.0
         self.routing_seconds: list[float] = []
         self.watching_seconds: list[float] = []
 
     def take(self) -> torch.Tensor:
-        start = time.perf_counter()
-        self._watch()
-        watched = time.perf_counter()
-        self._runner_seconds.clear()
-        call, architecture = self._call, self.binding.model.architecture
-        outcome = self.run(
-            Call.checked(architecture, call.latent, call.timesteps, call.context, call.y), self._choice
+        began, call = time.perf_counter(), self._call
+        call = Call.checked(
+            self.binding.model.architecture, call.latent, call.timesteps, call.context, call.y
         )
+        outcome = self.run(call, self._choice, self._watch_and_wait)
         if not isinstance(outcome, Served):
             raise EngineError(f"It would not be used: {outcome.reason}.")
-        self.routing_seconds.append(time.perf_counter() - watched - sum(self._runner_seconds))
-        self.watching_seconds.append(watched - start)
+        self.routing_seconds.append(time.perf_counter() - began - (self._runner_ended - self._runner_began))
         return outcome.noise
 
     def _runner(self, engine: Engine) -> Runner:
-        return _ClockedRunner(super()._runner(engine), self.binding.device, self._runner_seconds)
+        runner = super()._runner(engine)
+        self._runner_began = time.perf_counter()
+        return runner
 
-
-@dataclass
-class _ClockedRunner:
-    runner: Runner
-    device: torch.device
-    seconds: list[float]
-
-    def run(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        noise, seconds = timed(lambda: self.runner.run(inputs), self.device)
-        self.seconds.append(seconds)
-        return noise
-
-    def copied(self, weights: Weights) -> Collection[str]:
-        return self.runner.copied(weights)
-
-    def bind(self, weights: Weights) -> None:
-        self.runner.bind(weights)
-
-    def trim(self) -> None:
-        self.runner.trim()
-
-    def unbind(self) -> None:
-        self.runner.unbind()
-
-    def close(self) -> None:
-        self.runner.close()
+    def _watch_and_wait(self) -> None:
+        """As in a WebUI, the watch runs while a GPU works. What is still queued then is the runner's time."""
+        began = time.perf_counter()
+        self._watch()
+        self.watching_seconds.append(time.perf_counter() - began)
+        if self.binding.device.type == "cuda":
+            torch.cuda.synchronize(self.binding.device)
+        self._runner_ended = time.perf_counter()

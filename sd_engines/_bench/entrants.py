@@ -7,6 +7,7 @@ from .._backends import BACKENDS, backend_names
 from .._binding import Binding
 from .._engine import WeightMode
 from .._errors import EngineError
+from .._precision import Precision
 
 
 class Entrant(NamedTuple):
@@ -24,10 +25,6 @@ def _engine(backend: str, weights: WeightMode) -> Entrant:
 EAGER = Entrant("eager", "Eager PyTorch")
 COMPILE = Entrant("compile", "torch.compile")
 _ENTRANTS = (*(_engine(backend, weights) for weights in WeightMode for backend in BACKENDS), COMPILE)
-"""The engine that a plain export gives goes first, since a process has only one peak of memory.
-
-The compiler goes last, since it stays in memory.
-"""
 
 
 def line_up(binding: Binding, backend: str = "auto") -> list[Entrant]:
@@ -42,6 +39,19 @@ def line_up(binding: Binding, backend: str = "auto") -> list[Entrant]:
         for each in _ENTRANTS
         if each.backend is None or (each.backend in asked and each.weights in weight_modes(each.backend))
     ]
+
+
+def in_order(entrants: Collection[Entrant], precision: Precision) -> list[Entrant]:
+    """The engine that a plain export gives is first, since a process has only one peak of memory.
+
+    The compiler is last, since it stays in memory.
+    """
+
+    def place(entrant: Entrant) -> tuple[int, bool]:
+        is_weak = entrant.backend is not None and precision in BACKENDS[entrant.backend].weak_in
+        return [*WeightMode, None].index(entrant.weights), is_weak
+
+    return sorted(entrants, key=place)
 
 
 def named(names: Collection[str], backend: str = "auto") -> list[Entrant]:

@@ -17,7 +17,7 @@ from .._unet.architecture import Architecture
 from .._unet.call import Call
 from .compiled import race_compiled
 from .engine import race_engine
-from .entrants import EAGER, Entrant, line_up
+from .entrants import EAGER, Entrant, in_order, line_up
 from .hardware import Hardware, settled_bytes
 from .result import Contender, Result, Skipped
 from .track import Leg, Track, warm_step
@@ -44,12 +44,12 @@ def race(
 ) -> Result:
     """One contender is loaded at a time, and none at the end. No store is touched.
 
-    `watch` is what the binding's host does before each call on an engine. It counts as the engine's time.
+    `watch` is what the binding's host does at each call on an engine. It counts as the engine's time.
     """
     architecture, device = binding.model.architecture, binding.device
     precision = precision or binding.usual_precision
     shape = shape or _usual_shape(architecture)
-    entrants = line_up(binding) if entrants is None else entrants
+    entrants = in_order(entrants or line_up(binding), precision)
     preset = Preset(CUSTOM, profile_for(*_size_px(shape), shape.unet_batch))
 
     progress.report(_START / 2, f"{EAGER.title}: Warming up")

@@ -9,7 +9,7 @@ import torch
 from .._binding import Binding
 from .._check import relative_error
 from .._errors import EngineError
-from .._machine import timed
+from .._machine import has_own_memory, timed
 from .._progress import Progress
 from .entrants import Entrant
 from .hardware import with_peak_bytes
@@ -59,11 +59,12 @@ class Track:
 
         seconds: list[float] = []
         eager_seconds: list[float] = []
-        takes_blocks = self.binding.holds_a_copy
+        # On a GPU an engine moves or reorders the weights, and PyTorch must get them back as they were.
+        takes_blocks = has_own_memory(device)
         for count in _block_sizes(self.rounds, _BLOCKS if takes_blocks else self.rounds):
-            self.binding.give_way()
+            self.binding.leave_the_gpu()
             for side, times in ((self.eager, eager_seconds), (step, seconds)):
-                if takes_blocks:  # the weights have just moved, and an engine has to bind them again
+                if takes_blocks:  # an engine binds the weights again, which is no part of a step
                     side()
                     _warm_up(side, device)
                 for _ in range(count):

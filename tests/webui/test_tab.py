@@ -36,6 +36,9 @@ def test_cancel_export_generate_delete(webui):
 
         tab.open()
         tab.wait_for("status", f"The last picture ran on engine {engine['id']}")
+        tab.unfold("Doctor")
+        tab.part("examine").click()
+        tab.wait_for("findings", "runs kernels on cpu")
         tab.choose("engine_to_delete", engine["id"])
         tab.part("delete").click()
         tab.wait_for("message", "Deleted")
