@@ -80,9 +80,16 @@ shared = functools.cache(build)
 
 
 def shallow(family):
-    """With one layer in each block where the family allows it, for a builder whose time goes by the layer."""
-    is_even = "reverse_transformer_layers_per_block" not in CONFIGS[family]
-    return build(family, **({"layers_per_block": 1, "transformer_layers_per_block": 1} if is_even else {}))
+    """The fewest layers that still make the family, for a builder whose time goes by the layer."""
+    if "reverse_transformer_layers_per_block" in CONFIGS[family]:
+        depths = {
+            "transformer_layers_per_block": [1, 1, 3 if family == "SSD-1B" else 1],
+            "layers_per_block": 1,
+        }
+        return build(family, **depths, reverse_transformer_layers_per_block=[1, 1, 1])
+    if family.startswith("SDXL"):
+        return build(family, layers_per_block=1, transformer_layers_per_block=1)
+    return build(family, **CONFIGS["tiny"], attention_head_dim=2)
 
 
 def checkpoint_tensors(unet):

@@ -10,11 +10,18 @@ from sd_engines._unet.call import Call
 from sd_engines._unet.model import read_model
 from tests import models
 from tests.engines import export_small
+from tests.ort import standin as ort_cuda
 from tests.standins import gpu
 
 LIMITS = {Precision.FP32: 1e-4, Precision.FP16: 1e-2, Precision.BF16: 8e-2}
 ON_A_GPU = ["ort cuda inputs", "trt cuda inputs", "trt cuda refit"]
-ELSEWHERE = ["ort cpu inputs", "ort cramped inputs", "trt rtx inputs", "trt classic refit"]
+ELSEWHERE = [
+    "ort cpu inputs",
+    "ort cramped inputs",
+    "ort standin inputs",
+    "trt rtx inputs",
+    "trt classic refit",
+]
 
 
 @pytest.fixture(params=[*ELSEWHERE, *(pytest.param(each, marks=pytest.mark.gpu) for each in ON_A_GPU)])
@@ -23,6 +30,8 @@ def setup(request, monkeypatch):
     backend, place, weights = request.param.split()
     if place == "cramped":  # weights then go in as inputs, as they do on a GPU
         monkeypatch.setattr("sd_engines.ort_backend._runner._ROOM_TO_PACK", float("inf"))
+    elif place == "standin":
+        ort_cuda.install(monkeypatch)
     elif place in ("rtx", "classic"):
         gpu.install(monkeypatch, place)
     return backend, torch.device("cuda" if place == "cuda" else "cpu"), weights

@@ -87,6 +87,16 @@ def test_two_engines_do_not_swap_at_every_step(store, dispatcher, loads):
     assert loads == [short.id, long.id]
 
 
+def test_calls_that_need_two_engines_in_turn_are_refused_under_automatic(store, dispatcher, loads):
+    for ranges in ({"height_px": 64}, {"height_px": 128, "precision": "fp16"}):
+        rewrite_check(store, export_small(store, **ranges), engine_seconds=1, pytorch_seconds=2)
+    loads.clear()
+    calls = [Call(*models.example(models.shared(), height=height)[0]) for height in (8, 16) * 4]
+    outcomes = [dispatcher.run(call, ALWAYS._replace(only_faster=True)) for call in calls]
+    assert "two engines in turn" in outcomes[-2].reason
+    assert len(loads) == 4
+
+
 def test_an_engine_from_another_machine_is_checked_at_its_first_use(store, dispatcher):
     rewrite_check(store, export_small(store), machine="another", error=1.0)
     serve(dispatcher, height=12)

@@ -3,19 +3,23 @@
 import shutil
 from pathlib import Path
 
-import pytest
+import onnx
+import torch
 
 import sd_engines
+from sd_engines._engine import Recipe
 from sd_engines._presets import find_preset
 from sd_engines._store import Store
+from sd_engines._unet.call import Call
+from sd_engines._unet.model import read_model
+from sd_engines._unet.reference import diffusers_module, diffusers_reference
 from tests import models
 
+STORES = Path(__file__).with_name("stores")
 
-@pytest.mark.parametrize(
-    "released", sorted(Path(__file__).with_name("stores").iterdir()), ids=lambda path: path.name
-)
-def test_a_released_store_opens_whole_and_runs(released, tmp_path, engine_runs):
-    store = Store(shutil.copytree(released, tmp_path / "store"))
+
+def test_format_1_opens_whole_and_runs(tmp_path, engine_runs):
+    store = Store(shutil.copytree(STORES / "format-1", tmp_path / "store"))
     (engine,) = store.engines()
     assert find_preset(store, "Mine").profile == engine.recipe.profile
 
@@ -24,3 +28,28 @@ def test_a_released_store_opens_whole_and_runs(released, tmp_path, engine_runs):
     assert models.error(unet(*arguments), expected) < 1e-4
     assert engine_runs
     assert [entry.id for entry in store.entries()] == [engine.id]
+
+
+def test_format_2_still_knows_its_baked_weights(tmp_path, engine_runs):
+    store = Store(shutil.copytree(STORES / "format-2", tmp_path / "store"))
+    (engine,) = store.engines()
+    constants = onnx.load(engine.folder / "model.onnx").graph.initializer
+    weights = {
+        each.name.removeprefix("weight:"): torch.tensor(onnx.numpy_helper.to_array(each))
+        for each in constants
+        if each.name.startswith("weight:")
+    }
+    call = Call(*models.example(models.shared())[0])
+    expected = diffusers_reference(
+        diffusers_module(read_model(weights), call.latent.device, torch.float32)
+    ).run(call)
+    unet = sd_engines.load_unet(weights, store=store.root, precision="fp16")
+    assert models.error(unet(call.latent, call.timesteps, call.context), expected) < 1e-2
+    assert engine_runs
+    assert [entry.id for entry in store.entries()] == [engine.id]
+
+
+def test_format_2_names_a_compiled_engine_as_it_always_has():
+    (engine,) = Store(STORES / "format-1").engines()
+    recipe = Recipe.from_json(engine.recipe.to_json() | {"backend": "trt", "target": "sm89", "refit": True})
+    assert recipe.id == "163eb38420ae"

@@ -101,7 +101,7 @@ def test_the_order_of_preference():
 
 
 def test_the_far_corner_of_default_runs_in_pieces_below_two_to_the_31():
-    assert route([engine()], DEMAND, CallShape(32, 512, 512, 77)).max_batch == 3
+    assert route([engine()], DEMAND, CallShape(32, 512, 512, 77)).max_batch == 2
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,8 @@ def find(gpu_arch: int, only: Edition | None = None) -> TensorRt:
     setting = read_settings({})[TENSORRT_VARIABLE]
     allowed = [edition for edition in EDITIONS.get(setting, ()) if only in (None, edition)]
     if not allowed:
-        raise EngineError(
-            f"{TENSORRT_VARIABLE} is {setting!r}, which rules {only.title if only else 'TensorRT'} out. Unset it."
-        )
+        title = only.title if only else "TensorRT"
+        raise EngineError(f"{TENSORRT_VARIABLE} is {setting!r}, which rules {title} out. Unset it.")
     problems = []
     for module_name in filter(None, (edition.importable_name() for edition in allowed)):
         try:

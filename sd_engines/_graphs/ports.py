@@ -12,7 +12,9 @@ from .weight_inputs import WEIGHT_PREFIX, WeightInput
 
 Tensors = Mapping[str, torch.Tensor]
 
-_DTYPES: dict[int, torch.dtype] = {element_type: precision.dtype for precision, element_type in ELEMENT_TYPES.items()}
+_DTYPES: dict[int, torch.dtype] = {
+    element_type: precision.dtype for precision, element_type in ELEMENT_TYPES.items()
+}
 _GPU_ALIGNMENT_BYTES = 256
 """TensorRT requires it. torch's allocations have it, and views into them may not."""
 

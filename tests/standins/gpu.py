@@ -1,14 +1,16 @@
 """Makes the CPU pass for a GPU with TensorRT on it."""
 
+from unittest import mock
+
 import pytest
 
 from sd_engines import _binding, _machine, trt_backend
-from sd_engines.trt_backend import _backend, _bindings
+from sd_engines.trt_backend import _backend, _bindings, _child, _process
 from tests.standins import cuda
 
 
-def install(monkeypatch, edition="rtx", gpu_arch=89):
-    """Returns the stand-in's counters and switches."""
+def install(monkeypatch, edition="rtx", gpu_arch=89, in_a_child=False):
+    """Returns the stand-in's counters and switches. A child process adds a second to each build."""
     pytest.importorskip("tensorrt_rtx_bindings")
     from tests.standins.tensorrt import running
 
@@ -17,6 +19,14 @@ def install(monkeypatch, edition="rtx", gpu_arch=89):
     monkeypatch.setattr(
         trt_backend, "open_backend", lambda device: _backend.TrtBackend(trt, gpu_arch, device)
     )
+    if not in_a_child:
+        monkeypatch.setattr(_process, "run", _run_here)
     for module in (_machine, _binding):
         monkeypatch.setattr(module, "has_own_memory", lambda device: True)
     return running.gpu
+
+
+def _run_here(job, _gpu_index, _on_progress):
+    with mock.patch.object(_child, "_tell"):
+        _child.build(_bindings.load(job.module_name), job)
+    return _process.News()

@@ -22,6 +22,11 @@ from tests.standins import gpu as standin
 CALL = Call(*models.example(models.shared())[0])
 
 
+@pytest.fixture
+def gpu(monkeypatch):
+    return standin.install(monkeypatch, in_a_child=True)
+
+
 @pytest.mark.parametrize(("fault", "cause"), [("nothing", "returned nothing"), ("crash", "crashed")])
 def test_a_failed_build_shows_the_builders_log_and_leaves_nothing(fault, cause, binding, store, monkeypatch):
     monkeypatch.setenv("SD_ENGINES_TEST_FAULT", fault)

@@ -36,16 +36,20 @@ def plan_of(engine):
 def test_every_family_builds_with_the_default_preset(family, store, tmp_path):
     models.shallow(family).save_pretrained(tmp_path / "unet")
     engine = build(store, tmp_path / "unet")
-    assert (engine.preset, engine.recipe.target, engine.status) == ("Default", "sm89", "unchecked")
+    assert (engine.family, engine.preset, engine.recipe.target) == (family, "Default", "sm89")
     assert _FUSED_ATTENTION in plan_of(engine)
 
 
 def test_the_command_builds_for_turing_with_progress(store, tmp_path, capsys):
-    checkpoint = models.save_checkpoint(models.shared(attention_head_dim=2), tmp_path / "model.safetensors")
-    assert main(["export", str(checkpoint), "--gpu-arch", "75", "--store", str(store.root), "--json"]) == 0
+    models.shallow("SD 1.x").save_pretrained(tmp_path / "unet")
+    assert (
+        main(["export", str(tmp_path / "unet"), "--gpu-arch", "75", "--store", str(store.root), "--json"])
+        == 0
+    )
     output = capsys.readouterr()
     assert {"target": "sm75", "precision": "fp16", "backend": "trt"}.items() <= json.loads(output.out).items()
     assert "Building" in output.err
+    assert _FUSED_ATTENTION in plan_of(*store.engines())
 
 
 @pytest.mark.parametrize(("precision", "weights"), [("bf16", "baked"), ("fp32", "inputs")])

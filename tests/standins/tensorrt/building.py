@@ -116,7 +116,6 @@ class Builder:
             formats={tensor.name: tensor.allowed_formats for tensor in network._inputs},
             refittable=network._refittable,
             target=config._target,
-            visible_devices=os.environ["CUDA_VISIBLE_DEVICES"],
         )
         return pickle.dumps(plan)
 
