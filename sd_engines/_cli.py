@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from ._errors import EngineError, one_line
+from ._install import activate
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
@@ -30,6 +31,7 @@ def _command(name: str) -> Callable[..., int]:
         from ._doctor_command import doctor_command
 
         return doctor_command
+    activate()  # under a WebUI's Python, the runtimes are the extension's own
     try:
         from . import _commands
     except (ImportError, OSError) as error:
