@@ -159,7 +159,7 @@ def test_list_says_why_an_engine_is_stale(run, store):
 def test_ctrl_c_leaves_nothing(run, checkpoint, store, monkeypatch):
     def interrupt(*_):
         assert list(store.root.rglob("model.onnx"))
-        signal.raise_signal(signal.SIGINT)
+        signal.default_int_handler(signal.SIGINT, None)  # a job in the background ignores the signal itself
 
     monkeypatch.setattr("sd_engines._binding.compare", interrupt)
     assert run("export", checkpoint, *SMALL, status=130).endswith("Interrupted.\n")

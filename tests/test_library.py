@@ -91,7 +91,7 @@ def test_an_overflow_under_auto_is_redone_in_fp32(unet, store, monkeypatch):
     (latent, timesteps, context, _), _ = models.example(models.shared())
     arguments = (latent * 1e5, timesteps, context)
     assert models.error(unet(*arguments), models.shared()(*arguments).sample) < 1e-4
-    with pytest.raises(EngineError, match="Use fp32"):
+    with pytest.raises(EngineError, match="Use bf16 or fp32"):
         sd_engines.load_unet(models.shared().state_dict(), store=store.root, precision="fp16")(*arguments)
 
 

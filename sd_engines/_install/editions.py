@@ -23,7 +23,8 @@ class Edition:
         return next((name for name in names if sys.modules.get(name) or find_spec(name)), None)
 
 
-RTX = Edition("TensorRT-RTX", "tensorrt_rtx", "1.7.1.116", ">=1.4,<2", range(10, 15), has_libs_wheel=True)
+# Before 1.6, the builder fails on filters that are channels-last inputs.
+RTX = Edition("TensorRT-RTX", "tensorrt_rtx", "1.7.1.116", ">=1.6,<2", range(10, 15), has_libs_wheel=True)
 CLASSIC = Edition("TensorRT", "tensorrt", "10.16.1.11", ">=10.4,<12", range(10, 14), has_libs_wheel=False)
 EDITIONS = {"auto": (RTX, CLASSIC), "rtx": (RTX,), "classic": (CLASSIC,), "off": ()}
 """What each setting allows. The first is the one to install."""
