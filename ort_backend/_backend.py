@@ -11,7 +11,7 @@ from .._engine import Engine, Recipe, WeightMode
 from .._graphs.baking import write_baked
 from .._precision import Precision
 from .._progress import Progress
-from .._unet.graph import write_unet
+from .._unet.graph import GRAPH_VERSION, write_unet
 from .._unet.model import Model
 from ._cuda_layers import CudaLayers
 from ._cuda_runner import CudaRunner
@@ -27,13 +27,13 @@ _TUNED_FOR_CUDA = 2
 class OrtBackend:
     name = "ort"
     target: str | None = None
+    graph_version = GRAPH_VERSION
     weight_modes: tuple[WeightMode, ...] = (WeightMode.INPUTS, WeightMode.BAKED)
     precisions: tuple[Precision, ...] = (Precision.FP32, Precision.FP16)
 
     def __init__(self, device: torch.device) -> None:
         self._provider = open_provider(device)
         self.device = self._provider.kind
-        self.graph_version = _TUNED_FOR_CUDA if self.device == "cuda" else 1
         self.version: str = onnxruntime.__version__
 
     def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:

@@ -14,6 +14,7 @@ from .._gpu import Stream
 from .._graphs.device_weights import DeviceWeights
 from .._graphs.ports import Tensors
 from .._machine import return_freed_memory
+from .._unet.call import Outputs
 from .._weights.lazy import Weights
 from ._cuda_session import CudaSession
 from ._filters import Filters
@@ -40,11 +41,11 @@ class CudaRunner:
 
     def bind(self, weights: Weights) -> None:
         with runtime_errors("load the engine"):
-            self._weights = DeviceWeights(self._file.ports, weights, self._file.device)
+            self._weights = DeviceWeights(self._file.ports.weights, weights, self._file.device)
             self._filters.bind(weights)
             self._follow(self._weights)
 
-    def run(self, inputs: Tensors) -> torch.Tensor:
+    def run(self, inputs: Tensors) -> Outputs:
         assert self._weights is not None, "bind() comes first"
         with runtime_errors("run the engine"):
             try:

@@ -15,6 +15,7 @@ import torch
 
 from .._gpu import Stream
 from .._graphs.ports import Tensors
+from .._unet.call import Outputs
 from ._graph_file import GraphFile
 
 _log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class _Slot:
     """The fixed memory of calls with one set of shapes."""
 
     inputs: Tensors
-    output: torch.Tensor
+    outputs: Tensors
     runs: int = 0
     replay: Callable[[], None] | None = None
 
@@ -45,7 +46,7 @@ class CudaSession:
         self._io: onnxruntime.IOBinding | None = None
         self._slots: dict[tuple[tuple[str, torch.Size], ...], _Slot] = {}
 
-    def run(self, inputs: Tensors, weights: Tensors) -> torch.Tensor:
+    def run(self, inputs: Tensors, weights: Tensors) -> Outputs:
         """Call `trim` before another shape of latent, and `unbind` before other weights."""
         if self._io is None:
             io = self._session.io_binding()
@@ -62,7 +63,7 @@ class CudaSession:
             else:
                 self._enqueue(slot)
         slot.runs += 1
-        return slot.output.clone()
+        return [x.clone() for x in slot.outputs.values()]
 
     def trim(self) -> None:
         """Frees the arena, and the graphs that point into it. The convolutions' plans stay."""
@@ -91,12 +92,12 @@ class CudaSession:
                     name: torch.empty(shape, dtype=file.ports.inputs[name].dtype, device=file.device)
                     for name, shape in key
                 }
-                slot = _Slot(file.no_control | buffers, file.empty_output(inputs["latent"]))
+                slot = _Slot(file.no_residuals | buffers, file.empty_outputs(inputs))
         self._slots[key] = slot  # the most recent comes last
         return slot
 
     def _enqueue(self, slot: _Slot) -> None:
-        self._file.bind(self._io, slot.inputs, slot.output)
+        self._file.bind(self._io, slot.inputs, slot.outputs)
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self._session.run_with_iobinding(self._io, options)
@@ -105,5 +106,7 @@ class CudaSession:
         replay = self._stream.capture(lambda: self._enqueue(slot))
         if replay is None:
             self._may_capture = False
+            with contextlib.suppress(RuntimeError):  # the failure leaves an error for the next run to find
+                self._enqueue(slot)
             _log.warning("SD Engines could not record a CUDA graph, and goes on without, a little slower.")
         return replay

@@ -69,16 +69,7 @@ def split_filters(graph: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[WeightI
     filters = {
         weight: port for weight, port in Ports(graph).weights.items() if weight.form == "channels_last"
     }
-    if not filters:
-        return graph, filters
-    names = {port.name for port in filters.values()}
-    part = onnx.ModelProto()
-    part.CopyFrom(graph)
-    del part.graph.input[:]
-    part.graph.input.extend(value for value in graph.graph.input if value.name in names)
-    part, _ = with_constants(part, _PLACEHOLDER)
-    part.graph.input.extend(value for value in graph.graph.input if value.name not in names)
-    return part, filters
+    return with_constants(graph, filters.values(), _PLACEHOLDER)[0], filters
 
 
 @contextlib.contextmanager

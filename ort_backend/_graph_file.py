@@ -10,7 +10,8 @@ import torch
 
 from .._graphs.baking import with_constants
 from .._graphs.device_weights import DeviceWeights
-from .._graphs.ports import Ports, Tensors
+from .._graphs.ports import Port, Ports, Tensors, shape_of_call
+from .._graphs.weight_inputs import WeightInput
 from .._machine import require_room
 from .._weights.lazy import Weights
 from ._filters import Filters, beside_placeholder, split_filters
@@ -29,10 +30,10 @@ class GraphFile:
         with runtime_errors("load the engine"):
             self._graph, self.filters = split_filters(onnx.load_from_string(path.read_bytes()))
             self.ports = Ports(self._graph)
-            self.no_control = {
+            self.no_residuals = {
                 name: torch.zeros(port.shape(), dtype=port.dtype, device=self.device)
                 for name, port in self.ports.inputs.items()
-                if name.startswith("control.")
+                if port.is_optional
             }
         self.is_baked = not self.ports.weights
 
@@ -40,12 +41,20 @@ class GraphFile:
         if self.is_baked:
             return weights.keys()
         filters = {each.sources[0] for each in Filters(self.filters, self.device).copies(weights)}
-        return filters | DeviceWeights(self.ports, weights, self.device).copied_sources()
+        return filters | DeviceWeights(self.ports.weights, weights, self.device).copied_sources()
 
-    def empty_output(self, latent: torch.Tensor) -> torch.Tensor:
-        batch, _, height, width = latent.shape
-        shape = self.ports.output.shape({"batch": batch, "height": height, "width": width})
-        return torch.empty(shape, dtype=self.ports.output.dtype, device=self.device)
+    def convolutions(self) -> dict[WeightInput, Port]:
+        """The weights of the layers that run as convolutions."""
+        read = {name for node in self._graph.graph.node if node.op_type == "Conv" for name in node.input}
+        weights = self.ports.weights.items()
+        return {weight: port for weight, port in weights if port.name in read or port.axes[2:] == (3, 3)}
+
+    def empty_outputs(self, inputs: Tensors) -> Tensors:
+        shape = shape_of_call(inputs)
+        return {
+            port.name: torch.empty(port.shape_in(shape), dtype=port.dtype, device=self.device)
+            for port in self.ports.outputs
+        }
 
     def open_session(
         self, filters: Tensors | None = None, as_written: bool = False, stream: int | None = None
@@ -69,23 +78,25 @@ class GraphFile:
         return self._open(str(self._path), options, stream)
 
     def open_packed(self, weights: Tensors) -> onnxruntime.InferenceSession:
-        """A session with a copy of its own of these weights, which are on the CPU."""
+        """A session with a copy of its own of these weights, which are on the CPU. Others stay inputs."""
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(x.detach().numpy()) for x in weights.values()]
         options = self._provider.session_options()
         options.add_external_initializers(list(weights), values)
-        return self._open(with_constants(self._graph, "memory")[0].SerializeToString(), options)
+        ports = (port for port in self.ports.weights.values() if port.name in weights)
+        return self._open(with_constants(self._graph, ports, "memory")[0].SerializeToString(), options)
 
-    def bind(self, io: onnxruntime.IOBinding, inputs: Tensors, output: torch.Tensor | None = None) -> None:
+    def bind(self, io: onnxruntime.IOBinding, inputs: Tensors, outputs: Tensors | None = None) -> None:
         """The binding takes each tensor's memory as it is, and does not keep it alive."""
         for name, tensor in inputs.items():
             io.bind_input(name, *_place(tensor))
-        if output is not None:
-            io.bind_output(self.ports.output.name, *_place(output))
+        for name, tensor in (outputs or {}).items():
+            io.bind_output(name, *_place(tensor))
 
     def _open(
         self, graph: bytes | str, options: onnxruntime.SessionOptions, stream: int | None = None
     ) -> onnxruntime.InferenceSession:
-        return self._provider.open_session(graph, options, self.ports.output.dtype == torch.float32, stream)
+        is_fp32 = self.ports.outputs[0].dtype == torch.float32
+        return self._provider.open_session(graph, options, is_fp32, stream)
 
 
 def _in_place(tensors: Tensors) -> dict[str, onnxruntime.OrtValue]:

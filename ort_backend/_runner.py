@@ -1,19 +1,22 @@
 """Runs a graph on the CPU or on DirectML, on torch's own memory.
 
 Weights reach a session in one of two ways. As inputs, they are read in place and can change at no cost.
-As constants, the session repacks them into a copy of its own: that is faster on the CPU, and on DirectML
-it saves an upload at every call. A baked engine has only constants.
+As constants, the session repacks them into a copy of its own. On the CPU that pays for convolutions alone,
+which most LoRAs leave as they are. On DirectML it saves an upload of every weight at every call. A baked
+engine has only constants.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import onnxruntime
-import torch
 
 from .._graphs.device_weights import DeviceWeights
-from .._graphs.ports import Tensors
+from .._graphs.ports import Port, Tensors
+from .._graphs.weight_inputs import WeightInput
 from .._machine import free_bytes, return_freed_memory
+from .._unet.call import Outputs
+from .._weights.fingerprint import Fingerprint
 from .._weights.lazy import Weights
 from ._graph_file import GraphFile
 from ._providers import Provider, runtime_errors
@@ -30,52 +33,69 @@ class OrtRunner:
         self._session: onnxruntime.InferenceSession | None = None
         self._io: onnxruntime.IOBinding | None = None
         self._weights: DeviceWeights | None = None
-        self._is_packed = False
+        self._packed: str | None = None
+        """The fingerprint of the weights that the session has a copy of."""
 
     def copied(self, weights: Weights) -> Collection[str]:
         return self._file.copied(weights)
 
     def bind(self, weights: Weights) -> None:
-        if self._file.is_baked and self._session is not None:
-            return
-        self.unbind()
+        file = self._file
+        self._io = self._weights = None
         with runtime_errors("load the engine"):
-            fitted = DeviceWeights(self._file.ports, weights, self._device)
-            if self._file.is_baked:
-                self._session = self._file.open_session()
-            elif self._session is None and self._should_pack(fitted):
-                self._session = self._file.open_packed(fitted.tensors())
-            else:
-                self._session, self._weights = self._session or self._file.open_session(), fitted
+            if file.is_baked:
+                self._session = self._session or file.open_session()
                 return
-        self._is_packed = True
-        del fitted
-        return_freed_memory(self._device)
+            packable = file.ports.weights if self._provider.kind == "directml" else file.convolutions()
+            if self._session is None or self._packed is not None:
+                self._pack(packable, weights)
+            self._session = self._session or file.open_session()
+            inputs = file.ports.weights
+            if self._packed is not None:
+                inputs = {weight: port for weight, port in inputs.items() if weight not in packable}
+                weights = weights.in_memory()
+            self._weights = DeviceWeights(inputs, weights, self._device)
 
-    def run(self, inputs: Tensors) -> torch.Tensor:
+    def run(self, inputs: Tensors) -> Outputs:
         assert self._session is not None, "bind() comes first"
         file = self._file
         with runtime_errors("run the engine"):
             io = self._io_with_weights(self._session)
             given = {name: file.ports.inputs[name].fitted(x, self._device) for name, x in inputs.items()}
-            noise = file.empty_output(given["latent"])
-            file.bind(io, file.no_control | given, noise)
+            outputs = file.empty_outputs(given)
+            file.bind(io, file.no_residuals | given, outputs)
             self._session.run_with_iobinding(io)
-            return noise
+            return list(outputs.values())
 
     def trim(self) -> None:
         """These sessions keep no scratch memory."""
 
     def unbind(self) -> None:
         self._io = self._weights = None
-        if self._is_packed:  # a session that takes weights as inputs holds none, and can stay
+        if (
+            self._packed is not None or self._file.is_baked
+        ):  # any other session holds no weights, and can stay
             self.close()
 
     def close(self) -> None:
         held_memory = self._session is not None
-        self._io = self._weights = self._session = None
-        self._is_packed = False
+        self._io = self._weights = self._session = self._packed = None
         if held_memory:
+            return_freed_memory(self._device)
+
+    def _pack(self, ports: Mapping[WeightInput, Port], weights: Weights) -> None:
+        """Leaves a session with these weights as constants, or else none, for want of memory."""
+        sources = weights.renamed({name: name for weight in ports for name in weight.sources})
+        fingerprint = Fingerprint(sources, self._file.ports.outputs[0].dtype).text
+        if fingerprint == self._packed:
+            return
+        self.close()
+        fitted = DeviceWeights(ports, sources, self._device)
+        # The session copies them, and holds them twice while it reorders them.
+        needed_bytes = 2 * sum(port.size_bytes for port in ports.values()) + fitted.copy_bytes()
+        if self._provider.kind == "directml" or free_bytes(self._device) > _ROOM_TO_PACK * needed_bytes:
+            self._session, self._packed = self._file.open_packed(fitted.tensors()), fingerprint
+            del fitted
             return_freed_memory(self._device)
 
     def _io_with_weights(self, session: onnxruntime.InferenceSession) -> onnxruntime.IOBinding:
@@ -84,12 +104,3 @@ class OrtRunner:
             self._file.bind(io, self._weights.tensors() if self._weights else {})
             self._io = io
         return self._io
-
-    def _should_pack(self, weights: DeviceWeights) -> bool:
-        if self._provider.kind == "directml":
-            return True
-        # The session copies every weight, and holds the convolutions twice while it reorders them.
-        held = sum(
-            port.size_bytes * (1 + (len(port.axes) == 4)) for port in self._file.ports.weights.values()
-        )
-        return free_bytes(self._device) > _ROOM_TO_PACK * (held + weights.copy_bytes())

@@ -1,5 +1,5 @@
 """The WebUI loads this file at start and at each "Reload UI"."""
 
-from sd_engines.hosts._a1111.hooks import register
+from sd_engines.hosts import register
 
 register()

@@ -12,6 +12,7 @@ from ._engine import Engine, Recipe, WeightMode
 from ._errors import EngineError, one_line
 from ._precision import Precision
 from ._progress import Progress
+from ._unet.call import Outputs
 from ._unet.model import Model
 from ._weights.lazy import Weights
 
@@ -25,8 +26,8 @@ class Runner(Protocol):
     def bind(self, weights: Weights) -> None:
         """Takes these weights for all later runs, in place of any earlier ones."""
 
-    def run(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """Takes inputs of any float type, layout and device, and returns a tensor of the caller's own."""
+    def run(self, inputs: Mapping[str, torch.Tensor]) -> Outputs:
+        """Takes inputs of any float type, layout and device, and returns tensors of the caller's own."""
 
     def trim(self) -> None:
         """Gives back its scratch memory."""

@@ -11,7 +11,7 @@ from ._errors import EngineError, OutOfMemory
 from ._machine import processor_name, return_freed_memory, timed, torch_memory_errors
 from ._precision import Precision
 from ._progress import Progress
-from ._unet.call import Call
+from ._unet.call import Call, Outputs
 from ._unet.reference import Reference
 
 FP32_ERROR_LIMIT = 1e-4
@@ -29,10 +29,14 @@ def machine(backend: Backend, device: torch.device) -> str:
     return f"{processor_name(device)}, torch {torch.__version__}, {backend.name} {backend.version}"
 
 
-def relative_error(result: torch.Tensor, truth: torch.Tensor) -> float:
-    """The largest difference, as a share of the largest true value."""
-    truth = truth.float().cpu()
-    return float((result.float().cpu() - truth).abs().max() / truth.abs().max())
+def relative_error(results: Outputs, truths: Outputs) -> float:
+    """The largest difference in any output, as a share of that output's largest true value."""
+    pairs = (
+        (result.float().cpu(), truth.float().cpu()) for result, truth in zip(results, truths, strict=True)
+    )
+    return float(
+        torch.stack([(result - truth).abs().max() / truth.abs().max() for result, truth in pairs]).max()
+    )
 
 
 @torch.no_grad()
@@ -74,12 +78,12 @@ def compare(
 
 
 def _truth_and_limit(
-    reference: Reference, call: Call, precision: Precision, native: torch.Tensor
-) -> tuple[torch.Tensor, float]:
+    reference: Reference, call: Call, precision: Precision, native: Outputs
+) -> tuple[Outputs, float]:
     # A GPU's "fp32" may be TF32.
-    is_exact = reference.dtype == torch.float32 and native.device.type == "cpu"
+    is_exact = reference.dtype == torch.float32 and native[0].device.type == "cpu"
     truth = native if is_exact else reference.computed_in(Precision.FP32, call)
-    if not (truth.isfinite().all() and truth.any()):
+    if not all(x.isfinite().all() and x.any() for x in truth):
         raise Unchecked("PyTorch's own result for this checkpoint is NaN or all zeros")
     if precision is Precision.FP32:
         return truth, FP32_ERROR_LIMIT
@@ -90,8 +94,8 @@ def _truth_and_limit(
 
 
 def _best_time(
-    run: Callable[[Call], torch.Tensor], call: Call, before_each: Callable[[], None]
-) -> tuple[torch.Tensor, float]:
+    run: Callable[[Call], Outputs], call: Call, before_each: Callable[[], None]
+) -> tuple[Outputs, float]:
     """The fastest of at least two runs: a cold start and other programs can only add time."""
     seconds: list[float] = []
     # On a GPU the second run records a CUDA graph, and only the third is like those of a job.

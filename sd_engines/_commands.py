@@ -172,7 +172,7 @@ def _device(name: str | None) -> torch.device:
 def _whom_it_serves(engine: Engine, model: Model) -> str:
     if engine.recipe.weights is WeightMode.BAKED:
         return f"only the weights of {model.name}, which are baked in"
-    return f"every {engine.family} checkpoint of this architecture"
+    return f"every {engine.family}{'' if engine.is_controlnet else ' checkpoint'} of this architecture"
 
 
 def _where_it_runs(engine: Engine) -> str:

@@ -1,6 +1,7 @@
 """Runs each call on the engine that the router picks, adapting the call to fit."""
 
 import contextlib
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -18,7 +19,7 @@ from ._profiles import CallShape
 from ._progress import Progress
 from ._router import Demand, Refusal, Route, route
 from ._store import Store, is_intact
-from ._unet.call import Call
+from ._unet.call import Call, Outputs
 
 
 class Choice(NamedTuple):
@@ -32,8 +33,13 @@ class Choice(NamedTuple):
 
 
 class Served(NamedTuple):
-    noise: torch.Tensor
+    outputs: Outputs
     engine: Engine
+
+    @property
+    def noise(self) -> torch.Tensor:
+        (noise,) = self.outputs
+        return noise
 
 
 class Dispatcher:
@@ -43,7 +49,7 @@ class Dispatcher:
         self.binding = binding
         self._store = store
         self._engines: dict[str, Engine] | None = None
-        self._routes: dict[tuple[Choice, CallShape], Route | Refusal] = {}
+        self._routes: dict[tuple[Choice, CallShape, bool], Route | Refusal] = {}
         self._routed_for = binding.model
         self._damaged: list[str] = []
         self._evicted: Counter[Hashable] = Counter()
@@ -56,14 +62,13 @@ class Dispatcher:
         self._damaged.clear()
         self._evicted.clear()
 
-    def remove(self, engine_id: str) -> None:
-        """Takes an engine out of the store. Its runner goes first, unless another engine shares it."""
+    def forget(self, engine_id: str) -> None:
+        """The engine is about to leave the store. Its runner goes first, unless another engine shares it."""
         others = (engine for engine in self._store.engines() if engine.id != engine_id)
         if self.binding.loaded_key not in map(self.binding.key, others):
             self.binding.unload()
         self._checked.pop(engine_id, None)
         self.begin_job()
-        self._store.remove(engine_id)
 
     def run(
         self, call: Call, choice: Choice, meanwhile: Callable[[], None] = lambda: None
@@ -72,10 +77,10 @@ class Dispatcher:
         if self._routed_for is not self.binding.model:  # a baked engine serves only its own weights
             self._routes.clear()
             self._routed_for = self.binding.model
-        key = (choice, call.shape)
+        key = (choice, call.shape, bool(call.adapter))
         picked = self._routes.get(key)
         if picked is None or (isinstance(picked, Route) and self._is_swap(picked.engine)):
-            picked = self._routes[key] = self._pick(choice, call.shape)
+            picked = self._routes[key] = self._pick(*key)
         if isinstance(picked, Refusal):
             return picked
 
@@ -83,21 +88,21 @@ class Dispatcher:
         call = call.with_context_repeated(picked.context_repeats)
         while True:
             try:
-                noise = _run_in_pieces(runner, call, picked)
+                outputs = _run_in_pieces(runner, call, picked)
                 meanwhile()
-                return Served(_finite(noise, call, picked.engine), picked.engine)
+                return Served(_finite(outputs, call, picked.engine), picked.engine)
             except OutOfMemory:
                 piece = picked.first_piece(call.shape).unet_batch
                 if piece <= picked.min_batch:
                     raise
                 picked = self._routes[key] = replace(picked, max_batch=max(picked.min_batch, piece // 2))
 
-    def _pick(self, choice: Choice, shape: CallShape) -> Route | Refusal:
+    def _pick(self, choice: Choice, shape: CallShape, has_adapter: bool) -> Route | Refusal:
         """Routes again after each engine that turns out damaged or gets its first check."""
         binding = self.binding
         targets = {(backend.name, backend.device) for backend in binding.backends.values()}
         model = binding.model
-        demand = Demand(model.architecture, binding.upsampling, targets, *choice, model.may_run)
+        demand = Demand(model.architecture, binding.upsampling, targets, *choice, model.may_run, has_adapter)
         engines = self._known_engines()
         while True:
             best = route(list(engines.values()), demand, shape)
@@ -147,19 +152,20 @@ class Dispatcher:
         return self.binding.runner(engine)
 
 
-def _run_in_pieces(runner: Runner, call: Call, route: Route) -> torch.Tensor:
+def _run_in_pieces(runner: Runner, call: Call, route: Route) -> Outputs:
     batch = len(call.latent)
     if route.min_batch <= batch <= route.max_batch:
         return runner.run(call.inputs())
     pieces = (call.rows(start, start + route.max_batch) for start in range(0, batch, route.max_batch))
-    return torch.cat([runner.run(piece.padded(route.min_batch).inputs()) for piece in pieces])[:batch]
+    results = (runner.run(piece.padded(route.min_batch).inputs()) for piece in pieces)
+    return [torch.cat(parts)[:batch] for parts in zip(*results, strict=True)]
 
 
-def _finite(noise: torch.Tensor, call: Call, engine: Engine) -> torch.Tensor:
-    """The result in the caller's own type and device, unless it would make a black picture."""
-    noise = noise.to(call.latent.device, call.latent.dtype)
-    if math.isfinite(noise.sum(dtype=torch.float32)):
-        return noise
+def _finite(outputs: Outputs, call: Call, engine: Engine) -> Outputs:
+    """The results in the caller's own type and device, unless they would make a black picture."""
+    outputs = [x.to(call.latent.device, call.latent.dtype) for x in outputs]
+    if math.isfinite(functools.reduce(torch.add, (x.sum(dtype=torch.float32) for x in outputs))):
+        return outputs
     if engine.recipe.precision is Precision.FP16:
         raise NotFinite(
             f"Engine {engine.id} gave NaN, as when fp16 overflows. Use bf16 or fp32 for this model."

@@ -166,6 +166,10 @@ class Engine:
         return f"Engine: {self.model_text}, {self.preset}, {runtime} [{self.id}]"
 
     @property
+    def is_controlnet(self) -> bool:
+        return self.family.endswith("ControlNet")
+
+    @property
     def model_text(self) -> str:
         if self.recipe.weights is not WeightMode.BAKED:
             return self.family

@@ -29,6 +29,10 @@ class Request:
     backend: str = "auto"
     precision: Precision | None = None
     weights: WeightMode = WeightMode.INPUTS
+    controlnet: bool = False
+    """In a WebUI: whether it is for the checkpoint's ControlNets, in place of its UNet."""
+    loras: str = ""
+    """In a WebUI: those to bake in, as a prompt names them."""
 
     @classmethod
     def parse(
@@ -39,6 +43,8 @@ class Request:
         backend: str = "auto",
         precision: str = "auto",
         weights: str = "inputs",
+        model: str = "unet",
+        loras: str = "",
     ) -> "Request":
         """Checks what a user typed, before any model is read."""
         if preset is not None and profile is not None:
@@ -48,7 +54,17 @@ class Request:
         else:
             chosen = DEFAULT if preset is None else find_preset(store, preset)
         backend_names(backend)
-        return cls(chosen, backend, Precision.parse(precision), WeightMode.parse(weights))
+        mode, loras = WeightMode.parse(weights), loras.strip()
+        if model not in ("unet", "controlnet"):
+            raise EngineError(f"There is no model {model!r} to export. Use unet or controlnet.")
+        if model == "controlnet" and mode is not WeightMode.INPUTS:
+            raise EngineError("One ControlNet engine serves every ControlNet. Keep its weights as inputs.")
+        if loras and mode is not WeightMode.BAKED:
+            raise EngineError(
+                "LoRAs are named only to bake them in: any other engine takes a prompt's LoRAs as they come. "
+                "Have the weights baked in, or leave the LoRAs out."
+            )
+        return cls(chosen, backend, Precision.parse(precision), mode, model == "controlnet", loras)
 
 
 def export(
@@ -211,6 +227,6 @@ def _require_addressable(architecture: Architecture, profile: Profile) -> None:
         side = math.isqrt(int(MAX_ELEMENTS / architecture.peak_channels / corner.unet_batch))
         side_px = side * PIXELS_PER_LATENT
         raise EngineError(
-            f"At {corner.size} and a batch of {corner.unet_batch}, this UNet needs a tensor of over 2^31 "
+            f"At {corner.size} and a batch of {corner.unet_batch}, this model needs a tensor of over 2^31 "
             f"elements, which runtimes cannot address. Keep the profile within {side_px}x{side_px}."
         )

@@ -38,7 +38,10 @@ def load_unet(
     """
     backend_names(backend)
     chosen = Precision.parse(precision)
-    return UNet(read_model(source), backend, Store(store), chosen)
+    model = read_model(source)
+    if model.architecture.is_controlnet:
+        raise EngineError(f"This is an {model.architecture.family}, not a UNet. Pass a checkpoint.")
+    return UNet(model, backend, Store(store), chosen)
 
 
 class UNet:

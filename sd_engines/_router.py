@@ -10,6 +10,7 @@ from ._presets import BUILT_IN
 from ._profiles import PIXELS_PER_LATENT, CallShape, Profile
 from ._spans import largest_batch
 from ._unet.architecture import Architecture, Upsampling
+from ._unet.graph import TAKES_ADAPTERS_SINCE
 
 _KINDS = ("baked", "shared")
 _BACKENDS = ("trt", "ort")
@@ -33,6 +34,7 @@ class Demand:
     """Whether an engine that measured slower is the last resort."""
     has_weights_for: Callable[[Recipe], bool] = lambda recipe: recipe.fingerprint is None
     """Whether the caller's weights are those that are baked in, if any are."""
+    has_adapter: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ def _candidates(engines: Sequence[Engine], demand: Demand) -> list[Engine] | Ref
             )
     ours = [engine for engine in engines if engine.recipe.architecture == demand.architecture.key]
     if not ours:
-        return Refusal(f"no engine has been exported for this {family} model yet", new_engine_helps=True)
+        subject = family if demand.architecture.is_controlnet else f"{family} model"
+        return Refusal(f"no engine has been exported for this {subject} yet", new_engine_helps=True)
     runnable = [
         engine
         for engine in ours
@@ -122,6 +125,8 @@ def _fit(engine: Engine, demand: Demand, shape: CallShape) -> Route | str:
     architecture, profile = demand.architecture, engine.recipe.profile
     if misfit := _misfit(profile, architecture, shape):
         return misfit
+    if demand.has_adapter and engine.recipe.graph_version < TAKES_ADAPTERS_SINCE:
+        return "a T2I-Adapter (engines from earlier releases take none)"
     step = 2 ** (architecture.levels - 1)
     is_even = shape.latent_height % step == shape.latent_width % step == 0
     if engine.recipe.upsampling is not demand.upsampling and not is_even:

@@ -13,7 +13,7 @@ from ._progress import Progress
 from ._service import Service
 from ._staleness import entries_here
 
-_TEXT_FIELDS = ("preset", "backend", "precision", "weights")
+_TEXT_FIELDS = ("preset", "backend", "precision", "weights", "model", "loras")
 _JSON_BODY = Body(default=None)
 
 

@@ -3,9 +3,10 @@
 import functools
 
 import torch
-from diffusers import UNet2DConditionModel
+from diffusers import ControlNetModel, UNet2DConditionModel
 from safetensors.torch import save_file
 
+from sd_engines._unet.call import Call
 from sd_engines._unet.diffusers_format import checkpoint_names
 
 CONTEXT_WIDTH = 24
@@ -92,6 +93,19 @@ def shallow(family):
     return build(family, **CONFIGS["tiny"], attention_head_dim=2)
 
 
+def controlnet(family="tiny", seed=0):
+    """Fresh, its last layers would be zeros."""
+    config = {name: value for name, value in CONFIGS[family].items() if name != "up_block_types"}
+    torch.manual_seed(seed)
+    model = ControlNetModel(
+        **config, cross_attention_dim=CONTEXT_WIDTH, conditioning_embedding_out_channels=(8, 8, 8, 8)
+    )
+    for parameter in model.eval().requires_grad_(False).parameters():
+        if parameter.ndim == 1 or not parameter.any():
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
 def checkpoint_tensors(unet):
     tensors = unet.state_dict()
     names = checkpoint_names(tensors)
@@ -103,13 +117,13 @@ def save_checkpoint(unet, path):
     return path
 
 
-def example(unet, batch=2, height=8, width=8, length=77, control=None):
+def example(unet, batch=2, height=8, width=8, length=77, control=None, **extras):
     """The arguments of one call to our UNet, and diffusers' answer to it."""
     generator = torch.Generator().manual_seed(batch * height + width + length)
     latent = torch.randn(batch, unet.config.in_channels, height, width, generator=generator)
     timesteps = 999 * torch.rand(batch, generator=generator)
     context = torch.randn(batch, length, CONTEXT_WIDTH, generator=generator)
-    y, extras = None, {}
+    y = None
     if unet.config.addition_embed_type:
         pooled = torch.randn(batch, _POOLED_WIDTH, generator=generator)
         sizes = 1024 * torch.rand(batch, 6, generator=generator)
@@ -120,7 +134,15 @@ def example(unet, batch=2, height=8, width=8, length=77, control=None):
             "down_block_additional_residuals": control[:-1],
             "mid_block_additional_residual": control[-1],
         }
-    return (latent, timesteps, context, y), unet(latent, timesteps, context, **extras).sample
+    answer = unet(latent, timesteps, context, **extras).to_tuple()
+    return (latent, timesteps, context, y), answer[0] if len(answer) == 1 else [*answer[0], answer[1]]
+
+
+def controlnet_example(model, batch=2, height=8, width=8):
+    """A call to its engine, and diffusers' residuals."""
+    picture = torch.rand(batch, 3, 8 * height, 8 * width, generator=torch.Generator().manual_seed(0))
+    arguments, residuals = example(model, batch, height, width, controlnet_cond=picture)
+    return Call(*arguments, hint=model.controlnet_cond_embedding(picture)), residuals
 
 
 def error(result, expected):

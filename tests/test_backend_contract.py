@@ -64,7 +64,7 @@ def runner(load):
 
 def run(runner, seed=0, **size):
     arguments, expected = models.example(models.shared(seed=seed), **size)
-    return runner.run(Call(*arguments).inputs()), expected
+    return runner.run(Call(*arguments).inputs())[0], expected
 
 
 @pytest.mark.parametrize("precision", LIMITS)
@@ -76,7 +76,7 @@ def test_results_are_right_and_outlive_later_runs(precision, load, binding):
     (latent, *others), _ = models.example(models.shared())
     for scale in (2, 3, 4):  # on a GPU, these replay a CUDA graph
         expected = models.shared()(scale * latent, *others[:2]).sample
-        results.append((runner.run(Call(scale * latent, *others).inputs()), expected))
+        results.append((runner.run(Call(scale * latent, *others).inputs())[0], expected))
     for result, expected in results:
         assert (result.dtype, result.device) == (precision.dtype, binding.device)
         assert models.error(result, expected) < LIMITS[precision]
@@ -87,8 +87,33 @@ def test_control_residuals_count_for_their_own_call_alone(runner, binding):
     control = [torch.randn(2, channels, 8 >> level, 8 >> level) for channels, level in residuals]
     arguments, expected = models.example(models.shared(), control=control)
     for _ in range(3):
-        assert models.error(runner.run(Call(*arguments, tuple(control)).inputs()), expected) < 1e-4
+        assert models.error(runner.run(Call(*arguments, tuple(control)).inputs())[0], expected) < 1e-4
         assert models.error(*run(runner)) < 1e-4
+
+
+def test_an_adapters_features_count_for_their_own_call_alone(runner):
+    features = [torch.randn(2, 32, 8, 8), torch.randn(2, 32, 4, 4)]
+    arguments, expected = models.example(models.shared(), down_intrablock_additional_residuals=list(features))
+    for _ in range(3):
+        (result,) = runner.run(Call(*arguments, adapter=tuple(features)).inputs())
+        assert models.error(result, expected) < 1e-4
+        assert models.error(*run(runner)) < 1e-4
+
+
+def test_one_engine_runs_every_controlnet_of_an_architecture(setup, store):
+    backend, device, weights = setup
+    binding = Binding(read_model(models.controlnet().state_dict()), device, backend)
+    precision = next(each for each in LIMITS if each in binding.best_backend.precisions)
+    engine = export_small(store, binding, precision.value, weights=weights)
+    assert (engine.family, engine.check.passed) == ("SD 1.x ControlNet", True)
+    for model in (models.controlnet(), models.controlnet(seed=1)):
+        binding.set_weights(read_model(model.state_dict()))
+        call, expected = models.controlnet_example(model, height=9)
+        for _ in range(3):
+            results = binding.runner(engine).run(call.inputs())
+            assert len(results) == len(expected)
+            assert max(map(models.error, results, expected)) < LIMITS[precision]
+    binding.unload()
 
 
 def test_a_baked_engine_keeps_its_weights(load):
@@ -105,16 +130,23 @@ def test_inputs_of_any_layout_and_type_are_taken_and_left_alone(runner):
         timesteps,
         context.double().mT.contiguous().mT,
     )
-    assert models.error(runner.run(odd.inputs()), expected) < 1e-4
+    assert models.error(runner.run(odd.inputs())[0], expected) < 1e-4
     assert torch.equal(odd.latent, latent)
 
 
-def test_other_weights_and_back_again(runner):
+@pytest.fixture
+def is_same(setup):
+    if (setup[0], setup[1].type) == ("ort", "cuda"):  # its group norms add up in no fixed order
+        return lambda result, earlier: models.error(result, earlier.cpu()) < 1e-5
+    return torch.equal
+
+
+def test_other_weights_and_back_again(runner, is_same):
     first, _ = run(runner)
     runner.bind(read_model(models.shared(seed=1).state_dict()).weights)
     assert models.error(*run(runner, seed=1)) < 1e-4
     runner.bind(read_model(models.shared().state_dict()).weights)
-    assert torch.equal(run(runner)[0], first)
+    assert is_same(run(runner)[0], first)
 
 
 def test_a_parameter_that_its_host_moves_is_followed(runner, binding):
@@ -127,12 +159,12 @@ def test_a_parameter_that_its_host_moves_is_followed(runner, binding):
     assert models.error(*run(runner)) < 1e-4
 
 
-def test_converted_weights_outlast_a_trim(runner):
+def test_converted_weights_outlast_a_trim(runner, is_same):
     runner.bind(read_model(models.build().double().state_dict()).weights)
     before, expected = run(runner)
     runner.trim()
     assert models.error(before, expected) < 1e-4
-    assert torch.equal(run(runner)[0], before)
+    assert is_same(run(runner)[0], before)
 
 
 def test_the_runtimes_own_errors_become_ours(runner):

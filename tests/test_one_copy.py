@@ -39,7 +39,7 @@ def bytes_on_the_gpu(backend, layout):
     """Of a host's weights, and of a shared engine's copies."""
     shapes = layout.architecture().weight_shapes
     host = {name: torch.empty(shape, dtype=torch.float16, device=GPU) for name, shape in shapes.items()}
-    weights = DeviceWeights(Ports(graph_of(backend, layout)), host, GPU)
+    weights = DeviceWeights(Ports(graph_of(backend, layout)).weights, host, GPU)
     Parking(GPU).to_channels_last(host[name] for name in weights.copied_sources())
     return sum(x.nbytes for x in host.values()), weights.copy_bytes()
 

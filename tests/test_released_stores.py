@@ -40,7 +40,7 @@ def test_format_2_still_knows_its_baked_weights(tmp_path, engine_runs):
         if each.name.startswith("weight:")
     }
     call = Call(*models.example(models.shared())[0])
-    expected = diffusers_reference(
+    (expected,) = diffusers_reference(
         diffusers_module(read_model(weights), call.latent.device, torch.float32)
     ).run(call)
     unet = sd_engines.load_unet(weights, store=store.root, precision="fp16")

@@ -14,14 +14,13 @@ from .._precision import Precision
 from .._profiles import Bounds, CallShape
 from .._progress import Progress
 from .._spans import spans
-from .._unet.graph import write_unet
+from .._unet.graph import GRAPH_VERSION, write_unet
 from .._unet.layouts import random_model
 from .._unet.model import Model
 from . import _process
 from ._bindings import TensorRt, find
 from ._child import Job, Shapes
 from ._layers import TrtLayers
-from ._shapes import shape_of
 
 GRAPH_FILE = "model.onnx"
 PLAN_FILE = "model.plan"
@@ -33,7 +32,7 @@ _FIRST_FRACTION, _LAST_FRACTION = 0.1, 0.8
 class TrtBuilder:
     name = "trt"
     device = "cuda"
-    graph_version = 1
+    graph_version = GRAPH_VERSION
     weight_modes: tuple[WeightMode, ...] = (WeightMode.INPUTS, WeightMode.BAKED)
 
     def __init__(self, trt: TensorRt, gpu_arch: int, gpu_index: int | None = None) -> None:
@@ -102,4 +101,4 @@ def _graph_to_build(
 
 def _profile(ports: Ports, span: Bounds) -> Shapes:
     corners = [CallShape(*sizes) for sizes in zip(*span, strict=True)]
-    return {name: [shape_of(port, corner) for corner in corners] for name, port in ports.inputs.items()}
+    return {name: [port.shape_in(corner) for corner in corners] for name, port in ports.inputs.items()}

@@ -61,13 +61,16 @@ class Plan:
         runtime = trt.api.Runtime(trt.logger)
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             engine = _require(runtime.deserialize_cuda_engine(data), "deserialize_cuda_engine")
-        self._cache: Any = None
         self._saved_bytes = 0
         self._settings = trt.api.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._cache: Any = None
         if trt.is_rtx:
             self._settings = self._with_runtime_cache(engine)
-        # Each must outlive those before it, and attributes are released in this order.
         self._engine, self._runtime = engine, runtime
+
+    def close(self) -> None:
+        """After its contexts. Each must outlive those before it; a traceback may still hold this object."""
+        del self._settings, self._cache, self._engine, self._runtime
 
     def new_context(self, shapes: Mapping[str, Shape]) -> "Context":
         context = _require(self._engine.create_execution_context(self._settings), "create_execution_context")
@@ -75,7 +78,7 @@ class Plan:
             _require(context.set_optimization_profile_async(index, self._stream_handle), "the profile")
         for name, shape in shapes.items():
             _require(context.set_input_shape(name, shape), f"the shape {list(shape)} for {name}")
-        return Context(context, self._stream_handle, self._trt.is_rtx)
+        return Context(context, self, self._stream_handle, self._trt.is_rtx)
 
     def refit(self, weights: Tensors) -> None:
         """From the CPU's memory, where a host's weights are by now. No run may be under way."""
@@ -124,11 +127,14 @@ class Plan:
 class Context:
     """The plan, set up for one shape for good: a change of shape would spoil a CUDA graph of it."""
 
-    def __init__(self, context: Any, stream_handle: int, is_rtx: bool) -> None:
-        self._context = context
+    def __init__(self, context: Any, plan: Plan, stream_handle: int, is_rtx: bool) -> None:
+        self._context, self._plan = context, plan  # attributes are released in this order
         self._stream_handle = stream_handle
         self._is_rtx = is_rtx
         self.scratch_bytes = int(context.update_device_memory_size_for_shapes())
+
+    def close(self) -> None:
+        del self._context
 
     def point_at(self, tensors: Tensors, scratch: torch.Tensor) -> None:
         for name, x in tensors.items():

@@ -11,14 +11,14 @@ from .._engine import Engine, WeightMode
 from .._errors import EngineError
 from .._gpu import Stream
 from .._graphs.device_weights import DeviceWeights
-from .._graphs.ports import Ports, Tensors
+from .._graphs.ports import Ports, Tensors, shape_of_call
 from .._machine import require_room, return_freed_memory
 from .._profiles import CallShape
+from .._unet.call import Outputs
 from .._weights.lazy import Weights
 from ._bindings import TensorRt
 from ._builder import GRAPH_FILE, PLAN_FILE
 from ._plan import Context, Plan, runtime_errors
-from ._shapes import shape_of
 
 MOST_SHAPES = 6
 """That keep a context and a CUDA graph. A hires job with prompts of unequal length has four."""
@@ -26,7 +26,7 @@ MOST_SHAPES = 6
 
 class _Key(NamedTuple):
     shape: CallShape
-    has_control: bool
+    given: frozenset[str]
 
 
 @dataclass
@@ -56,7 +56,7 @@ class TrtRunner:
 
     def copied(self, weights: Weights) -> Collection[str]:
         if self._mode is WeightMode.INPUTS:
-            return DeviceWeights(self._ports, weights, self._device).copied_sources()
+            return DeviceWeights(self._ports.weights, weights, self._device).copied_sources()
         return weights.keys()
 
     def bind(self, weights: Weights) -> None:
@@ -67,14 +67,13 @@ class TrtRunner:
                 require_room(self._device, sum(port.size_bytes for port in inside), "loading the engine")
                 self._plan = Plan(self._trt, self._plan_path, self._stream.handle)
             if self._mode is WeightMode.INPUTS:
-                self._weights = DeviceWeights(self._ports, weights, self._device)
+                self._weights = DeviceWeights(self._ports.weights, weights, self._device)
             elif self._mode is WeightMode.REFIT:
                 self._stream.wait()
-                self._plan.refit(DeviceWeights(self._ports, weights, torch.device("cpu")).tensors())
+                self._plan.refit(DeviceWeights(self._ports.weights, weights, torch.device("cpu")).tensors())
 
-    def run(self, inputs: Tensors) -> torch.Tensor:
-        batch, _, height, width = inputs["latent"].shape
-        key = _Key(CallShape(batch, height, width, inputs["context"].shape[1]), "control.0" in inputs)
+    def run(self, inputs: Tensors) -> Outputs:
+        key = _Key(shape_of_call(inputs), frozenset(inputs))
         with runtime_errors(self._trt, "run the engine"), torch.inference_mode(False), torch.no_grad():
             if self._weights is not None and not self._weights.are_current():
                 self._lanes.clear()
@@ -91,7 +90,7 @@ class TrtRunner:
                 else:
                     lane.launch = lane.launch or self._captured(context)
                     lane.launch()
-            return lane.buffers[self._ports.output.name].clone()
+            return [lane.buffers[port.name].clone() for port in self._ports.outputs]
 
     def trim(self) -> None:
         self._lanes.clear()
@@ -108,7 +107,9 @@ class TrtRunner:
         if self._plan is not None:
             with self._stream.joined():
                 self._stream.wait()
-                self._contexts.clear()
+                while self._contexts:
+                    self._contexts.popitem()[1].close()
+                self._plan.close()
                 self._plan = self._weights = None
                 return_freed_memory(self._device)
 
@@ -124,8 +125,8 @@ class TrtRunner:
                     oldest = next(iter(self._contexts))
                     self._stream.wait()
                     self._lanes.pop(oldest, None)
-                    del self._contexts[oldest]
-                shapes = {name: shape_of(port, key.shape) for name, port in self._ports.inputs.items()}
+                    self._contexts.pop(oldest).close()
+                shapes = {name: port.shape_in(key.shape) for name, port in self._ports.inputs.items()}
                 context = self._loaded_plan.new_context(shapes)
         self._contexts[key] = context
         return context
@@ -139,15 +140,15 @@ class TrtRunner:
             require_room(self._device, context.scratch_bytes, f"a step at {key.shape.size}")
             self._scratch = torch.empty(context.scratch_bytes, dtype=torch.uint8, device=self._device)
 
-        ports = [*self._ports.inputs.values(), self._ports.output]
-        absent = [] if key.has_control else [port for port in ports if port.name.startswith("control.")]
+        ports = [*self._ports.inputs.values(), *self._ports.outputs]
+        absent = [port for port in ports if port.is_optional and port.name not in key.given]
         buffers = {
-            port.name: torch.empty(shape_of(port, key.shape), dtype=port.dtype, device=self._device)
+            port.name: torch.empty(port.shape_in(key.shape), dtype=port.dtype, device=self._device)
             for port in ports
             if port not in absent
         }
         if absent:  # all of them read one block of zeros
-            most = max(torch.Size(shape_of(port, key.shape)).numel() for port in absent)
+            most = max(torch.Size(port.shape_in(key.shape)).numel() for port in absent)
             zeros = torch.zeros(most, dtype=absent[0].dtype, device=self._device)
             buffers |= {port.name: zeros for port in absent}
         with self._stream.joined():

@@ -23,6 +23,7 @@ AXES = {"width_px": "Width", "height_px": "Height", "batch": "Batch size", "toke
 """The profile's axes in the order of the form. Each has three boxes: minimum, optimum, maximum."""
 
 BACKEND_CHOICES = {"auto": "auto"} | {backend.title: name for name, backend in BACKENDS.items()}
+MODEL_CHOICES = {"UNet": "unet", "ControlNet": "controlnet"}
 WEIGHT_CHOICES = {"as inputs": "inputs", "refit": "refit", "baked in": "baked"}
 
 Update = Any
@@ -77,6 +78,10 @@ class Actions:
         boxes = (value for axis in AXES for value in getattr(profile, axis))
         return [_html.serves(profile), profile.is_static, *boxes]
 
+    def pick_weights(self, weights: str) -> Update:
+        """The box for LoRAs."""
+        return gr.update(visible=WEIGHT_CHOICES.get(weights) == "baked")
+
     def save_preset(self, name: str, static: bool, *boxes: float | None) -> tuple[str, Update]:
         try:
             preset = save_preset(self._service.store, name, Profile.from_json(_ranges(static, boxes)))
@@ -94,12 +99,26 @@ class Actions:
         return _html.note(f'Removed the preset "{name}". Its engines stay.', "good"), default
 
     def export(
-        self, preset: str, backend: str, precision: str, weights: str, static: bool, *boxes: float | None
+        self,
+        preset: str,
+        model: str,
+        backend: str,
+        precision: str,
+        weights: str,
+        loras: str,
+        static: bool,
+        *boxes: float | None,
     ) -> Iterator[View]:
         try:
             name, profile = (None, _ranges(static, boxes)) if preset == CUSTOM else (str(preset), None)
             backend, weights = BACKEND_CHOICES.get(backend, backend), WEIGHT_CHOICES.get(weights, weights)
-            request = Request.parse(self._service.store, name, profile, backend, precision, weights)
+            model, loras = (
+                MODEL_CHOICES.get(model, model),
+                loras if weights == "baked" else "",
+            )  # or it is hidden
+            request = Request.parse(
+                self._service.store, name, profile, backend, precision, weights, model, loras
+            )
         except EngineError as error:
             yield refusal(str(error))
         else:

@@ -9,16 +9,18 @@ from .._precision import Precision
 from .._presets import CUSTOM, DEFAULT
 from .._service import Service
 from . import _chart, _html
-from ._actions import AXES, BACKEND_CHOICES, WEIGHT_CHOICES, Actions
+from ._actions import AXES, BACKEND_CHOICES, MODEL_CHOICES, WEIGHT_CHOICES, Actions
 from ._jobs import JobSlot, View
 
 _INTRODUCTION = (
     'Pick a preset, click "Export Engine", then generate as always. One engine serves every checkpoint '
-    "of the same kind as the selected one. Whatever it cannot do runs on PyTorch, as before."
+    "of the same kind as the selected one, with any LoRA. For ControlNets, export once more with the "
+    'model "ControlNet". Whatever an engine cannot do runs on PyTorch, as before.'
 )
 _WEIGHTS = (
-    'Weights "as inputs" serve every checkpoint. "refit" (TensorRT) copies each checkpoint into the engine '
-    'as it loads. "baked in" serves only the selected one. The benchmark says which is fastest here.'
+    'Weights "as inputs" serve every checkpoint and LoRA. "refit" (TensorRT) copies them into the engine as '
+    'it loads. "baked in" serves only the selected checkpoint, with the LoRAs named here. The benchmark says '
+    "which is fastest."
 )
 _BENCHMARK = (
     "Races torch.compile and every kind of engine against eager PyTorch, on the selected checkpoint. It "
@@ -74,9 +76,18 @@ class _Tab:
     def _lay_out_export(self, preset_names: list[str]) -> None:
         with gr.Row():
             self.preset = _dropdown("Preset", preset_names, DEFAULT.name, scale=2)
+            self.model = _dropdown("Model", list(MODEL_CHOICES), next(iter(MODEL_CHOICES)))
+        with gr.Row():
             self.backend = _dropdown("Back end", list(BACKEND_CHOICES), "auto")
             self.precision = _dropdown("Precision", ["auto", *(each.value for each in Precision)], "auto")
             self.weights = _dropdown("Weights", list(WEIGHT_CHOICES), next(iter(WEIGHT_CHOICES)))
+        self.loras = gr.Textbox(
+            label="LoRAs to bake in",
+            placeholder="As in a prompt: <lora:name:0.7>. Leave it empty for the checkpoint alone.",
+            max_lines=1,
+            visible=False,
+            elem_id="sd_engines_loras",
+        )
         gr.HTML(_html.legend(_WEIGHTS))
         self.serves = gr.HTML(elem_id="sd_engines_serves")
         with gr.Row():
@@ -138,6 +149,7 @@ class _Tab:
         self.delete.click(**_event(actions.delete, [self.doomed], [self.message])).then(**overview)
 
         self.preset.change(**show_preset)
+        self.weights.change(**_event(actions.pick_weights, [self.weights], [self.loras]))
         for control in ranges:
             control.input(**_event(lambda: CUSTOM, [], [self.preset]))
         ends = [box for index, box in enumerate(self.boxes) if index % 3 != 1]
@@ -159,7 +171,7 @@ class _Tab:
             if has_queue:
                 blocks.load(**_event(slot.rejoin, [], list(view))).then(**overview)
 
-        form = [self.preset, self.backend, self.precision, self.weights, *ranges]
+        form = [self.preset, self.model, self.backend, self.precision, self.weights, self.loras, *ranges]
         wire_job(actions.exports, actions.export, form, self.message, self.export, self.cancel)
         wire_job(
             actions.rebuilds, actions.rebuild, [self.stale], self.rebuilt, self.rebuild, self.cancel_rebuild

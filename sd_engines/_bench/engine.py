@@ -18,7 +18,7 @@ from .._listing import verdict
 from .._machine import peak_bytes, timed
 from .._progress import Progress
 from .._store import Store
-from .._unet.call import Call
+from .._unet.call import Call, Outputs
 from .entrants import Entrant
 from .hardware import settled_bytes
 from .result import Contender, EngineCosts
@@ -78,16 +78,14 @@ class _ClockedSteps(Dispatcher):
         self.routing_seconds: list[float] = []
         self.watching_seconds: list[float] = []
 
-    def take(self) -> torch.Tensor:
+    def take(self) -> Outputs:
         began, call = time.perf_counter(), self._call
-        call = Call.checked(
-            self.binding.model.architecture, call.latent, call.timesteps, call.context, call.y
-        )
+        Call.checked(self.binding.model.architecture, call.latent, call.timesteps, call.context, call.y)
         outcome = self.run(call, self._choice, self._watch_and_wait)
         if not isinstance(outcome, Served):
             raise EngineError(f"It would not be used: {outcome.reason}.")
         self.routing_seconds.append(time.perf_counter() - began - (self._runner_ended - self._runner_began))
-        return outcome.noise
+        return outcome.outputs
 
     def _runner(self, engine: Engine) -> Runner:
         runner = super()._runner(engine)

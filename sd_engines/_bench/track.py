@@ -11,11 +11,12 @@ from .._check import relative_error
 from .._errors import EngineError
 from .._machine import has_own_memory, timed
 from .._progress import Progress
+from .._unet.call import Outputs
 from .entrants import Entrant
 from .hardware import with_peak_bytes
 from .result import Contender
 
-Step = Callable[[], torch.Tensor]
+Step = Callable[[], Outputs]
 
 _GPU_WARM_UP_STEPS = 4
 """Both engines and torch.compile record a CUDA graph on their second run, and clocks take a while to rise."""
@@ -45,7 +46,7 @@ class Track:
 
     binding: Binding
     eager: Step
-    eager_noise: torch.Tensor
+    eager_noise: Outputs
     rounds: int
     weight_bytes: int
 
@@ -75,11 +76,11 @@ class Track:
         return Contender(entrant, seconds, eager_seconds, error, memory_bytes)
 
 
-def warm_step(step: Step, device: torch.device) -> tuple[torch.Tensor, int]:
+def warm_step(step: Step, device: torch.device) -> tuple[Outputs, int]:
     """Its result, and the most memory in use while it ran."""
     _warm_up(step, device)
     noise, most_bytes = with_peak_bytes(step, device)
-    return noise.cpu(), most_bytes  # a CUDA graph's next replay would write over it
+    return [x.cpu() for x in noise], most_bytes  # a CUDA graph's next replay would write over it
 
 
 def _warm_up(step: Step, device: torch.device) -> None:

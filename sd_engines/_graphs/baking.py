@@ -1,20 +1,23 @@
 """Turns a graph's weight inputs into constants."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
 import torch
 
 from .._progress import Progress
-from .ports import Ports, Tensors
+from .ports import Port, Ports, Tensors
 
 _ALIGNMENT_BYTES = 4096
 """A runtime can map a tensor that starts on a page."""
 
 
-def with_constants(graph: onnx.ModelProto, location: str) -> tuple[onnx.ModelProto, dict[str, int]]:
-    """A graph whose weights are in the file `location` beside it, and the offset that each has there."""
-    ports = {port.name: port for port in Ports(graph).weights.values()}
+def with_constants(
+    graph: onnx.ModelProto, weights: Iterable[Port], location: str
+) -> tuple[onnx.ModelProto, dict[str, int]]:
+    """A graph that has these weights in the file `location` beside it, and the offset of each there."""
+    ports = {port.name: port for port in weights}
     baked = onnx.ModelProto()
     baked.CopyFrom(graph)
     del baked.graph.input[:]
@@ -35,10 +38,10 @@ def with_constants(graph: onnx.ModelProto, location: str) -> tuple[onnx.ModelPro
 
 def write_baked(graph: onnx.ModelProto, weights: Tensors, path: Path, progress: Progress) -> None:
     """Writes the graph to `path` and its weights beside it, one tensor in memory at a time."""
-    data = path.with_suffix(".weights")
-    baked, offsets = with_constants(graph, data.name)
+    data, ports = path.with_suffix(".weights"), Ports(graph).weights
+    baked, offsets = with_constants(graph, ports.values(), data.name)
     with data.open("wb") as file:
-        for weight, port in Ports(graph).weights.items():
+        for weight, port in ports.items():
             progress.report(progress.fraction, "Writing the weights")
             tensor = port.fitted(weight.derive(weights), torch.device("cpu"))
             file.seek(offsets[port.name])

@@ -1,18 +1,21 @@
 """A model's weights as a graph takes them, on a device: in place where they fit, and else as copies."""
 
+from collections.abc import Mapping
+
 import torch
 
 from .._machine import require_room
-from .ports import Port, Ports, Tensors
+from .ports import Port, Tensors
 from .weight_inputs import WeightInput
 
 
 class DeviceWeights:
-    def __init__(self, ports: Ports, weights: Tensors, device: torch.device) -> None:
-        self._ports = ports.weights
+    def __init__(self, ports: Mapping[WeightInput, Port], weights: Tensors, device: torch.device) -> None:
+        self._ports = ports
         self._device = device
         self._sources = {name: weights[name] for weight in self._ports for name in weight.sources}
-        self._tensors: Tensors = {}
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._views: dict[str, WeightInput] = {}
         self._made_from: list[int] = []
 
     def copies(self) -> dict[WeightInput, Port]:
@@ -30,16 +33,20 @@ class DeviceWeights:
         return self._addresses() == self._made_from
 
     def tensors(self) -> Tensors:
-        """By their names in the graph. It is the same mapping for as long as they are current."""
+        """By their names in the graph. To keep them would pin memory that a host frees."""
         if not self.are_current():
-            self._tensors = {}
-            require_room(self._device, self.copy_bytes(), "converting the weights")
-            self._tensors = {
-                port.name: port.fitted(weight.derive(self._sources), self._device)
-                for weight, port in self._ports.items()
-            }
+            self._tensors, self._views = {}, {}
+            copies = self.copies()
+            require_room(
+                self._device, sum(port.size_bytes for port in copies.values()), "converting the weights"
+            )
+            for weight, port in self._ports.items():
+                if weight.form and weight not in copies:
+                    self._views[port.name] = weight
+                else:
+                    self._tensors[port.name] = port.fitted(weight.derive(self._sources), self._device)
             self._made_from = self._addresses()
-        return self._tensors
+        return self._tensors | {name: weight.derive(self._sources) for name, weight in self._views.items()}
 
     def _is_in_place(self, weight: WeightInput, port: Port) -> bool:
         return len(weight.sources) == 1 and port.takes(weight.derive(self._sources), self._device)

@@ -1,4 +1,4 @@
-"""A graph's inputs and output, and how torch tensors are made to fit them."""
+"""A graph's inputs and outputs, and how torch tensors are made to fit them."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import onnx
 import torch
 
+from .._profiles import CallShape
 from .builder import ELEMENT_TYPES
 from .weight_inputs import WEIGHT_PREFIX, WeightInput
 
@@ -35,6 +36,14 @@ class Port(NamedTuple):
         """A dynamic axis that `sizes` leaves out is one element long."""
         return tuple(axis if isinstance(axis, int) else (sizes or {}).get(axis, 1) for axis in self.axes)
 
+    def shape_in(self, call: CallShape) -> tuple[int, ...]:
+        return tuple(axis if isinstance(axis, int) else _size_of(axis, call) for axis in self.axes)
+
+    @property
+    def is_optional(self) -> bool:
+        """A call without this residual gives zeros for it."""
+        return self.name.startswith(("control.", "adapter."))
+
     @property
     def size_bytes(self) -> int:
         return math.prod(self.shape()) * self.dtype.itemsize
@@ -52,7 +61,23 @@ class Port(NamedTuple):
 
 class Ports:
     def __init__(self, graph: onnx.ModelProto) -> None:
-        (self.output,) = map(Port.of, graph.graph.output)
+        self.outputs = list(map(Port.of, graph.graph.output))
         inputs = list(map(Port.of, graph.graph.input))
         self.inputs = {port.name: port for port in inputs if not port.name.startswith(WEIGHT_PREFIX)}
         self.weights = {WeightInput.parse(port.name): port for port in inputs if port.name not in self.inputs}
+
+
+def _size_of(axis: str, call: CallShape) -> int:
+    """A number at the end of an axis's name says how often the latent has been halved there."""
+    if axis == "context_length":
+        return call.context_length
+    if axis.endswith("batch"):
+        return call.unet_batch
+    side = call.latent_height if "height" in axis else call.latent_width
+    level = axis.rpartition("_")[2]
+    return math.ceil(side / (1 << int(level))) if level.isdecimal() else side
+
+
+def shape_of_call(inputs: Tensors) -> CallShape:
+    batch, _, height, width = inputs["latent"].shape
+    return CallShape(batch, height, width, inputs["context"].shape[1])

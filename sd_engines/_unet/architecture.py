@@ -1,11 +1,11 @@
-"""What a UNet is, apart from the values of its weights."""
+"""What a UNet or a ControlNet is, apart from the values of its weights."""
 
 import enum
 import hashlib
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .._weights.lazy import Shape
@@ -67,8 +67,17 @@ class Architecture:
     """The blocks after the first convolution. Each leaves a skip tensor, as that convolution does."""
     middle: Block
     decoder: tuple[Block, ...]
+    """A ControlNet has none. Its hint's encoder runs once a job, on PyTorch, and is no part of this."""
     norm_groups: int = 32
     norm_eps: float = 1e-5
+
+    @property
+    def is_controlnet(self) -> bool:
+        return not self.decoder
+
+    def controlnet(self) -> "Architecture":
+        """That of the usual ControlNet for this UNet: a copy of its encoder, on the bare latent."""
+        return replace(self, in_channels=4, out_channels=0, decoder=())
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
@@ -92,6 +101,18 @@ class Architecture:
         return tuple(found)
 
     @cached_property
+    def residual_layers(self) -> tuple[str, ...]:
+        """A ControlNet's convolution for each of its `residuals`."""
+        return (*(f"zero_convs.{index}.0" for index in range(len(self.encoder) + 1)), "middle_block_out.0")
+
+    @cached_property
+    def adapter_sites(self) -> tuple[int, ...]:
+        """The input blocks that a T2I-Adapter adds to: one on each level, after its attention if any."""
+        blocks = self.encoder
+        ends = [index for index, block in enumerate(blocks, 1) if isinstance(block[0], Downsample)]
+        return (*(end - (len(blocks[end - 2]) > 1) for end in ends), len(blocks))
+
+    @cached_property
     def key(self) -> str:
         """Equal for UNets that can share an engine. Stores hold it, so the recipe must never change."""
         heads = [transformer.heads for transformer in self.transformers]
@@ -112,6 +133,8 @@ class Architecture:
             name = "SSD-1B" if max(transformer.depth for transformer in self.transformers) > 2 else "Vega"
         else:
             name = "SDXL refiner" if self.levels == 4 else "SDXL"
+        if self.is_controlnet:
+            return f"{name} ControlNet"
         return name + _KINDS_OF_INPUT.get(self.in_channels, f" with {self.in_channels} input channels")
 
     @cached_property
@@ -159,8 +182,12 @@ class Architecture:
                     yield from _affine(f"{name}.op", channels, channels, 3, 3)
                 case Upsample(name, channels):
                     yield from _affine(f"{name}.conv", channels, channels, 3, 3)
-        yield from _affine("out.0", self.layers[-1].channels)
-        yield from _affine("out.2", self.out_channels, self.layers[-1].channels, 3, 3)
+        if self.is_controlnet:
+            for name, (channels, _) in zip(self.residual_layers, self.residuals, strict=True):
+                yield from _affine(name, channels, channels, 1, 1)
+        else:
+            yield from _affine("out.0", self.layers[-1].channels)
+            yield from _affine("out.2", self.out_channels, self.layers[-1].channels, 3, 3)
 
     def _res_block_tensors(self, block: ResBlock) -> _Tensors:
         name, channels = block.name, block.channels

@@ -26,7 +26,7 @@ def detect(shapes: Mapping[str, Shape], hints: Hints) -> Architecture:
     architecture = _Walk(shapes, hints).architecture()
     if faults := shape_faults(shapes, architecture.weight_shapes):
         raise EngineError(
-            f"The tensors do not fit the {architecture.family} UNet that they outline: {faults}. "
+            f"The tensors do not fit the {architecture.family} model that they outline: {faults}. "
             "Use a complete checkpoint with no added layers."
         )
     norm_widths = {layer.channels for layer in architecture.layers} | {architecture.width}
@@ -56,18 +56,18 @@ class _Walk:
             encoder.append(self.block(name))
             skips.append(self.channels)
         middle = self.block("middle_block")
-        decoder = []
-        for index, skip in enumerate(reversed(skips)):
+        decoder, is_controlnet = [], "zero_convs" in self.modules
+        for index, skip in enumerate(() if is_controlnet else reversed(skips)):
             self.channels += skip
             decoder.append(self.block(f"output_blocks.{index}"))
 
         transformers = (x for block in (*encoder, middle) for x in block if isinstance(x, Transformer))
         first = next(transformers, None)
-        if first is None or self.level != 0:
+        if first is None or (decoder and self.level != 0):
             raise _not_a_unet("it has no text attention" if first is None else "its two halves do not match")
         return Architecture(
             in_channels=self.size("input_blocks.0.0", 1),
-            out_channels=self.size("out.2", 0),
+            out_channels=0 if is_controlnet else self.size("out.2", 0),
             width=width,
             time_width=self.size("time_embed.0", 0),
             context_width=self.size(f"{first.name}.transformer_blocks.0.attn2.to_k", 1),

@@ -18,6 +18,7 @@ _OUTER_LAYERS = {
     "conv_in": "input_blocks.0.0",
     "conv_norm_out": "out.0",
     "conv_out": "out.2",
+    "controlnet_mid_block": "middle_block_out.0",
 }
 _RES_BLOCK_LAYERS = {
     "norm1": "in_layers.0",
@@ -66,6 +67,8 @@ def checkpoint_names(names: Collection[str]) -> dict[str, str]:
 
     def translate(name: str) -> str:
         layer, _, tensor = name.rpartition(".")
+        if layer.startswith("controlnet_down_blocks."):
+            return f"zero_convs.{layer.partition('.')[2]}.0.{tensor}"
         if name not in layers:
             return f"{_OUTER_LAYERS[layer]}.{tensor}" if layer in _OUTER_LAYERS else name
         side, level, kind, index, rest = layers[name].groups()
@@ -116,9 +119,8 @@ def hints_from_config(config: Mapping[str, Any]) -> Hints:
 
 
 def config_for(architecture: Architecture) -> dict[str, Any]:
-    """The arguments with which diffusers' `UNet2DConditionModel` builds this architecture."""
+    """The arguments with which diffusers' `UNet2DConditionModel` or `ControlNetModel` builds this."""
     down = _by_level(architecture.encoder, Downsample)
-    up = _by_level(architecture.decoder, Upsample)
     middle = architecture.middle[1] if len(architecture.middle) > 1 else None
     channels = [level[0][0].channels for level in down]
     heads = {transformer.channels: transformer.heads for transformer in architecture.transformers}
@@ -126,25 +128,31 @@ def config_for(architecture: Architecture) -> dict[str, Any]:
     down_depths = list(map(_depths, down))
     if isinstance(middle, Transformer) and not any(down_depths[-1]):
         down_depths[-1] = [middle.depth] * len(down[-1])  # the middle block reads the last level's depth
-    return {
+    config = {
         "in_channels": architecture.in_channels,
-        "out_channels": architecture.out_channels,
         "block_out_channels": channels,
-        "layers_per_block": [len(level) for level in down],
+        "layers_per_block": len(down[0]),
         "down_block_types": [f"{'CrossAttn' * any(_depths(level))}DownBlock2D" for level in down],
-        "up_block_types": [f"{'CrossAttn' * any(_depths(level))}UpBlock2D" for level in up],
         "mid_block_type": "UNetMidBlock2DCrossAttn" if middle else "UNetMidBlock2D",
         "transformer_layers_per_block": down_depths,
-        "reverse_transformer_layers_per_block": list(map(_depths, up)),
         "attention_head_dim": [heads.get(width, 1) for width in channels],
         "use_linear_projection": architecture.transformers[0].linear_projection,
         "cross_attention_dim": architecture.context_width,
-        "time_embedding_dim": architecture.time_width,
         "norm_num_groups": architecture.norm_groups,
         "norm_eps": architecture.norm_eps,
         # A projected class label is exactly a checkpoint's `y`, which SDXL's config builds from parts.
         "class_embed_type": "projection" if architecture.label_width else None,
         "projection_class_embeddings_input_dim": architecture.label_width,
+    }
+    if architecture.is_controlnet:
+        return config
+    up = _by_level(architecture.decoder, Upsample)
+    return config | {
+        "out_channels": architecture.out_channels,
+        "layers_per_block": [len(level) for level in down],
+        "up_block_types": [f"{'CrossAttn' * any(_depths(level))}UpBlock2D" for level in up],
+        "reverse_transformer_layers_per_block": list(map(_depths, up)),
+        "time_embedding_dim": architecture.time_width,
     }
 
 

@@ -1,15 +1,20 @@
-"""Writes a UNet's forward pass as a graph."""
+"""Writes the forward pass of a UNet or a ControlNet as a graph."""
 
 import onnx
 
-from .._graphs.builder import Value
+from .._graphs.builder import Axes, Value
 from .._graphs.layers import Layers
 from .._precision import Precision
 from .architecture import Architecture, Block, Downsample, ResBlock, Transformer, Upsample, Upsampling
 
+GRAPH_VERSION = 3
+TAKES_ADAPTERS_SINCE = 3
+
 
 def write_unet(architecture: Architecture, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
-    return _UNet(architecture, layers, upsampling).write()
+    writer = _UNet(architecture, layers, upsampling)
+    outputs = writer.residuals() if architecture.is_controlnet else writer.noise()
+    return layers.graph.finish(outputs, layers.precision)
 
 
 class _UNet:
@@ -26,14 +31,31 @@ class _UNet:
         context = self.input("context", "batch", "context_length", architecture.context_width)
         self.context = layers.tokens(context, architecture.context_width)
 
-    def write(self) -> onnx.ModelProto:
-        architecture, nn = self.architecture, self.nn
-        skips = [nn.conv("input_blocks.0.0", self.latent)]
-        for block in architecture.encoder:
-            skips.append(self.block(block, skips[-1]))
-        middle = self.block(architecture.middle, skips[-1])
+    def encode(self, additions: dict[int, Value]) -> list[Value]:
+        """The result of each input block, with what is added to it, and then the middle block's."""
+        results: list[Value] = []
+        for index, block in enumerate((None, *self.architecture.encoder, self.architecture.middle)):
+            x = self.block(block, results[-1]) if block else self.nn.conv("input_blocks.0.0", self.latent)
+            results.append(self.nn.add_control(x, additions[index]) if index in additions else x)
+        return results
 
-        *skips, x = (nn.add_control(x, self.control(index)) for index, x in enumerate([*skips, middle]))
+    def residuals(self) -> dict[str, tuple[Value, Axes]]:
+        architecture, nn = self.architecture, self.nn
+        results = self.encode({0: self.input("hint", "batch", architecture.width, "height", "width")})
+        outputs: dict[str, tuple[Value, Axes]] = {}
+        for index, (channels, level) in enumerate(architecture.residuals):
+            residual = nn.image_as("NCHW", nn.conv(architecture.residual_layers[index], results[index]))
+            outputs[f"residual.{index}"] = residual, ("batch", channels, f"height_{level}", f"width_{level}")
+        return outputs
+
+    def noise(self) -> dict[str, tuple[Value, Axes]]:
+        architecture, nn = self.architecture, self.nn
+        sites = enumerate(architecture.adapter_sites)
+        results = self.encode({site: self.optional("adapter", index, site) for index, site in sites})
+
+        *skips, x = (
+            nn.add_control(x, self.optional("control", site, site)) for site, x in enumerate(results)
+        )
         *skip_channels, channels = (channels for channels, _ in architecture.residuals)
         for block in architecture.decoder:
             x = nn.concat(x, skips.pop(), (channels, skip_channels.pop()))
@@ -41,17 +63,16 @@ class _UNet:
             channels = block[-1].channels
 
         noise = nn.image_as("NCHW", nn.conv("out.2", self.norm_and_silu("out.0", x)))
-        axes = ("batch", architecture.out_channels, "height", "width")
-        return self.graph.finish({"noise": (noise, axes)}, nn.precision)
+        return {"noise": (noise, ("batch", architecture.out_channels, "height", "width"))}
 
     def input(self, name: str, *axes: int | str) -> Value:
         return self.graph.input(name, self.nn.precision, axes)
 
-    def control(self, index: int) -> Value:
-        """A ControlNet's residual. It has axes of its own so that zeros of [1, C, 1, 1] can mean "none"."""
-        channels, level = self.architecture.residuals[index]
-        axes = ("control_batch", channels, f"control_height_{level}", f"control_width_{level}")
-        return self.input(f"control.{index}", *axes)
+    def optional(self, kind: str, index: int, site: int) -> Value:
+        """A residual. It has axes of its own so that zeros of [1, C, 1, 1] can mean "none"."""
+        channels, level = self.architecture.residuals[site]
+        axes = (f"{kind}_batch", channels, f"{kind}_height_{level}", f"{kind}_width_{level}")
+        return self.input(f"{kind}.{index}", *axes)
 
     def embedding(self) -> Value:
         nn = self.nn

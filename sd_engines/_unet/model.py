@@ -1,4 +1,4 @@
-"""Reads a UNet from a checkpoint, a diffusers folder, a mapping or a live module."""
+"""Reads a UNet or a ControlNet from a checkpoint, a diffusers folder, a mapping or a live module."""
 
 import os
 from collections.abc import Mapping
@@ -19,7 +19,8 @@ from .diffusers_format import checkpoint_names, hints_from_config
 
 Source = str | os.PathLike[str] | Mapping[str, torch.Tensor]
 
-_CHECKPOINT_PREFIX = "model.diffusion_model."
+_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "unet.", "control_model.", "_orig_mod.", "")
+_HINT_ENCODER = ("input_hint_block.", "controlnet_cond_embedding.")
 
 
 @dataclass(frozen=True)
@@ -70,20 +71,26 @@ def read_model(source: Source, like: Architecture | None = None) -> Model:
 
 
 def read_module(unet: torch.nn.Module, name: str | None = None) -> Model:
-    """A host's live UNet, in the module layout of checkpoints. Its parameters are used in place."""
+    """A host's live model, in the module layout of checkpoints. Its parameters are used in place."""
 
     def heads(transformer: str, _channels: int, _level: int) -> int:
         return int(getattr(unet.get_submodule(f"{transformer}.transformer_blocks.0.attn1"), "heads", 0))
 
     weights = _unet_of(Weights.of(dict(unet.named_parameters())))
-    norm = dict(unet.named_modules()).get("out.0")
+    norm = dict(unet.named_modules()).get("middle_block.0.in_layers.0")
     hints = Hints(heads, norm.num_groups, norm.eps) if isinstance(norm, torch.nn.GroupNorm) else Hints(heads)
     return Model(detect(weights.shapes, hints), weights, name)
 
 
 def _unet_of(weights: Weights) -> Weights:
-    for prefix in (_CHECKPOINT_PREFIX, "diffusion_model.", "unet.", "_orig_mod.", ""):
+    if "lora_controlnet" in weights or "difference" in weights:
+        raise EngineError(
+            "This ControlNet holds only its difference from a checkpoint. Export any whole ControlNet of its "
+            "family, or use the Engines tab: one engine serves them all."
+        )
+    for prefix in _PREFIXES:
         part = weights.under(prefix)
+        part = part.renamed({name: name for name in part if not name.startswith(_HINT_ENCODER)})
         if "input_blocks.0.0.weight" in part or "time_embed.0.weight" in part:
             return part
         if "conv_in.weight" in part or "time_embedding.linear_1.weight" in part:
@@ -105,7 +112,9 @@ def _hints_beside(checkpoint: Path) -> Hints | None:
         return None
     try:
         model: Any = read_config(config)["model"]["params"]
-        unet = (model.get("unet_config") or model["network_config"])["params"]
+        unet = (model.get("control_stage_config") or model.get("unet_config") or model["network_config"])[
+            "params"
+        ]
         count, head_width = int(unet.get("num_heads", -1)), int(unet.get("num_head_channels", -1))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise EngineError(f"{config} does not describe a UNet. Restore that file or move it away.") from error

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._errors import EngineError, one_line
 from .._precision import Precision
-from .call import Call
+from .call import Call, Outputs
 from .diffusers_format import checkpoint_names, config_for
 from .model import Model
 
@@ -20,12 +20,12 @@ from .model import Model
 class Reference:
     name: str
     dtype: torch.dtype
-    run: Callable[[Call], torch.Tensor]
+    run: Callable[[Call], Outputs]
     """The module as its owner runs it: the time to beat."""
-    run_widened: Callable[[Call], torch.Tensor]
+    run_widened: Callable[[Call], Outputs]
     """The module on fp32 inputs, with none of its owner's casts. `computed_in` widens its weights."""
 
-    def computed_in(self, precision: Precision, call: Call) -> torch.Tensor:
+    def computed_in(self, precision: Precision, call: Call) -> Outputs:
         """What PyTorch gives in `precision`, whatever the weights are stored in, with no second copy."""
         with _without_tf32(), _RoundedLayers(precision.dtype):
             return self.run_widened(call)
@@ -39,15 +39,18 @@ def reference_dtype(device: torch.device, precision: Precision) -> torch.dtype:
 def diffusers_module(model: Model, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
     """diffusers' module around the model's tensors, which it shares where they need no conversion."""
     try:
-        from diffusers import UNet2DConditionModel
+        from diffusers import ControlNetModel, UNet2DConditionModel
     except (ImportError, RuntimeError) as error:
         raise EngineError(f"diffusers does not import ({one_line(error)}). Install it again.") from error
 
     try:
         with torch.device("meta"):
-            unet: torch.nn.Module = UNet2DConditionModel(**config_for(model.architecture))
+            kind = ControlNetModel if model.architecture.is_controlnet else UNet2DConditionModel
+            unet: torch.nn.Module = kind(**config_for(model.architecture))
     except (IndexError, TypeError, ValueError) as error:
         raise EngineError(f"diffusers cannot build this architecture ({one_line(error)}).") from error
+    if model.architecture.is_controlnet:
+        unet.controlnet_cond_embedding = torch.nn.Identity()  # a call's hint is encoded already
     shapes = {name: tuple(tensor.shape) for name, tensor in unet.state_dict().items()}
     names = checkpoint_names(shapes)
     if {name: shapes[theirs] for name, theirs in names.items()} != model.architecture.weight_shapes:
@@ -60,10 +63,17 @@ def diffusers_module(model: Model, device: torch.device, dtype: torch.dtype) -> 
 def diffusers_reference(unet: torch.nn.Module) -> Reference:
     dtype = next(unet.parameters()).dtype
 
-    def run(call: Call, dtype: torch.dtype = dtype) -> torch.Tensor:
+    def run(call: Call, dtype: torch.dtype = dtype) -> Outputs:
+        arguments = call.latent.to(dtype), call.timesteps, call.context.to(dtype)
         y = None if call.y is None else call.y.to(dtype)
-        noise: torch.Tensor = unet(call.latent.to(dtype), call.timesteps, call.context.to(dtype), y).sample
-        return noise
+        if call.hint is not None:
+            skips, middle = unet(*arguments, call.hint.to(dtype), class_labels=y, return_dict=False)
+            return *skips, middle
+        if not call.control:
+            return (unet(*arguments, y).sample,)
+        *skips, middle = call.control
+        residuals = {"down_block_additional_residuals": skips, "mid_block_additional_residual": middle}
+        return (unet(*arguments, y, **residuals).sample,)
 
     return Reference("diffusers", dtype, run, lambda call: run(call, torch.float32))
 

@@ -39,7 +39,7 @@ def open_safetensors(path: Path) -> Weights:
 
     shapes = {name: tuple(header.get_shape()) for name, header in slices.items()}
     integers = {name for name, header in slices.items() if not header.get_dtype().startswith(("F", "BF"))}
-    return Weights(shapes, read, integers)
+    return Weights(shapes, read, integers, are_mapped=True)
 
 
 def _is_rewritten(path: Path, opened: os.stat_result) -> bool:

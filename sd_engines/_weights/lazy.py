@@ -11,11 +11,17 @@ Shape = tuple[int, ...]
 
 class Weights(Mapping[str, torch.Tensor]):
     def __init__(
-        self, shapes: Mapping[str, Shape], read: Callable[[str], torch.Tensor], integers: Collection[str] = ()
+        self,
+        shapes: Mapping[str, Shape],
+        read: Callable[[str], torch.Tensor],
+        integers: Collection[str] = (),
+        are_mapped: bool = False,
     ) -> None:
         self.shapes = shapes
         self.integers = integers
         """The names of the tensors that are not floating-point."""
+        self.are_mapped = are_mapped
+        """Whether a tensor may be a view of a file, which shows whatever is written there later."""
         self._read = read
 
     @classmethod
@@ -37,7 +43,12 @@ class Weights(Mapping[str, torch.Tensor]):
         """The tensors that `old_names` lists as values, each under its key."""
         shapes = {new: self.shapes[old] for new, old in old_names.items()}
         integers = {new for new, old in old_names.items() if old in self.integers}
-        return Weights(shapes, lambda name: self._read(old_names[name]), integers)
+        return Weights(shapes, lambda name: self._read(old_names[name]), integers, self.are_mapped)
+
+    def in_memory(self) -> "Weights":
+        return (
+            Weights(self.shapes, lambda name: self[name].clone(), self.integers) if self.are_mapped else self
+        )
 
     def under(self, prefix: str) -> "Weights":
         return self.renamed({name.removeprefix(prefix): name for name in self if name.startswith(prefix)})

@@ -6,6 +6,7 @@ run inside the interpreter's own `map` and `==`, since a UNet has a thousand lay
 
 import collections
 import operator
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,12 +17,17 @@ _SAMPLES_PER_TENSOR = 8
 
 
 class LayerWatch:
-    """Sees a layer's class, attributes, children, parameters or hooks being set, added or removed."""
+    """Sees a layer's class, attributes, children, parameters or hooks being set, added or removed.
+
+    Of the root's attributes only functions count: extensions keep each step's state there.
+    """
 
     def __init__(self, root: torch.nn.Module, also: Iterable[Mapping[str, object]] = ()) -> None:
-        self._layers = list(root.modules())
+        self._root = weakref.ref(root)
+        self._of_root = _functions_of(root)
+        _, *self._layers = root.modules()
         self._classes = list(map(type, self._layers))
-        tables = [*also, *(table for layer in self._layers for table in _tables_of(layer))]
+        tables = [*also, *_tables_of(root)[1:], *(table for x in self._layers for table in _tables_of(x))]
         self._empty = [table for table in tables if not table]
         self._filled = [table for table in tables if table]
         self._copies = list(map(dict, self._filled))
@@ -30,7 +36,7 @@ class LayerWatch:
         if any(self._empty) or list(map(type, self._layers)) != self._classes:
             return True
         try:
-            return self._filled != self._copies
+            return self._filled != self._copies or _functions_of(self._root()) != self._of_root
         except (RuntimeError, ValueError):  # `==` got past the identity test, to two different arrays
             return True
 
@@ -64,6 +70,10 @@ class WeightWatch:
         for tensor, (count, stride) in zip(self._tensors, self._sampling, strict=True):
             alike[tensor.device, tensor.dtype].append(tensor.as_strided(count, stride))
         return torch.cat([_bytes_of(samples) for samples in alike.values()])
+
+
+def _functions_of(root: object) -> tuple[type, dict[str, object]]:
+    return type(root), {name: value for name, value in vars(root).items() if callable(value)}
 
 
 def _tables_of(layer: torch.nn.Module) -> tuple[Mapping[Any, Any], ...]:

@@ -5,12 +5,14 @@ import pytest
 from tests import models
 from tests.hosts.standin import Host
 
+HOST_PACKAGES = ("sd_engines.hosts._a1111", "sd_engines.hosts._webui")
+
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """A stand-in WebUI with the extension loaded."""
     yield Host(tmp_path, monkeypatch)
-    for name in [name for name in sys.modules if name.startswith("sd_engines.hosts._a1111")]:
+    for name in [name for name in sys.modules if name.startswith(HOST_PACKAGES)]:
         del sys.modules[name]  # they hold this test's stand-in
 
 
@@ -19,6 +21,13 @@ def adapter(host):
     from sd_engines.hosts._a1111.hooks import _patched_in_adapter
 
     return _patched_in_adapter()
+
+
+@pytest.fixture
+def service(adapter):
+    from sd_engines.hosts._webui.service import WebUIService
+
+    return WebUIService(adapter)
 
 
 @pytest.fixture

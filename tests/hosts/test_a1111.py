@@ -15,8 +15,8 @@ from tests.engines import SMALL, rewrite_check
 
 
 @pytest.fixture
-def engine(adapter, unet):
-    return adapter.export(Request.parse(adapter.store, profile=SMALL), Progress())
+def engine(adapter, unet, service):
+    return service.export(Request.parse(adapter.store, profile=SMALL), Progress())
 
 
 @pytest.fixture
@@ -42,9 +42,9 @@ def binds(monkeypatch):
     return bound
 
 
-def test_before_an_export_pytorch_runs_and_says_why(unet, generate, adapter):
+def test_before_an_export_pytorch_runs_and_says_why(unet, generate, service):
     assert generate() == {"Engine fallback": "no engine has been exported for this SD 1.x model yet"}
-    assert adapter.last_picture().startswith("The last picture ran on PyTorch, because no engine")
+    assert service.last_picture().startswith("The last picture ran on PyTorch, because no engine")
 
 
 def test_after_an_export_the_engine_runs_and_is_bound_once(binds, engine, generate, host):
@@ -68,11 +68,11 @@ def test_the_sd_unet_setting(engine, generate, host, adapter):
     assert outcomes["None"] == {}
 
 
-def test_delete_clears_the_lists_the_setting_and_the_memory(engine, generate, host, adapter, binds):
+def test_delete_clears_the_lists_the_setting_and_the_memory(engine, generate, host, adapter, binds, service):
     adapter.release()
     host.opts.sd_unet = engine.label
     generate()
-    adapter.remove(engine.id)
+    service.remove(engine.id)
     assert ([option.label for option in host.options], host.opts.sd_unet) == (
         ["Engines (always)"],
         "Automatic",
@@ -81,13 +81,13 @@ def test_delete_clears_the_lists_the_setting_and_the_memory(engine, generate, ho
     assert "no engine" in generate()["Engine fallback"]
 
 
-def test_a_hires_pass_joins_its_picture_and_the_next_batch_starts_afresh(engine, host, adapter):
+def test_a_hires_pass_joins_its_picture_and_the_next_batch_starts_afresh(engine, host, service):
     small, large = (models.example(models.shared(), height=height)[0] for height in (8, 24))
     job, _ = host.sample([small])
     job.is_hr_pass = True
     host.sample([large], job=job)
     assert list(job.extra_generation_params) == ["Engine", "Engine fallback"]
-    assert "partly on PyTorch, because no engine fits 64x192" in adapter.last_picture()
+    assert "partly on PyTorch, because no engine fits 64x192" in service.last_picture()
     job.iteration, job.is_hr_pass = 1, False
     host.sample([small], job=job)
     assert (job.extra_generation_params, len(job.comments)) == ({"Engine": engine.id}, 1)
@@ -112,26 +112,6 @@ def test_weights_changed_in_place_reach_the_engine(write, engine, generate, refe
     generate()
     write(reference.conv_out.weight)
     assert generate() == {"Engine": engine.id}
-
-
-def test_a_lora_runs_on_pytorch_and_is_unmerged_afterwards(engine, generate, host, reference):
-    layer = reference.conv_out
-    host.loras.append("style")
-    layer.network_weights_backup, layer.network_current_names = layer.weight.clone(), ("style",)
-    layer.weight.mul_(2)
-    assert "LoRA" in generate()["Engine fallback"]
-    host.loras.clear()
-    assert generate(reference=models.shared()) == {"Engine": engine.id}
-
-
-def test_a_merged_lora_stays_and_goes_as_it_would_in_the_host(engine, generate, host, reference):
-    layer = reference.conv_out
-    layer.network_weights_backup, layer.network_current_names = layer.weight.clone(), ("style",)
-    layer.weight.mul_(2)
-    host.opts.lora_functional = True  # under which the host never takes a merged LoRA out
-    assert generate() == {"Engine": engine.id}
-    host.opts.lora_functional = False
-    assert generate(reference=models.shared()) == {"Engine": engine.id}
 
 
 def test_what_the_engine_does_not_reproduce_runs_on_pytorch(engine, generate, host, reference, monkeypatch):
@@ -204,7 +184,7 @@ def test_a_failing_engine_is_left_for_this_job_and_tried_in_the_next(
         tries.append(inputs)
         if fault:
             raise fault
-        return inputs["latent"] * float("nan")
+        return [inputs["latent"] * float("nan")]
 
     with monkeypatch.context() as patch:
         patch.setattr(OrtRunner, "run", fail)

@@ -21,16 +21,16 @@ def host(gpu, host):
 
 
 @pytest.fixture
-def export(adapter, unet):
+def export(adapter, unet, service):
     def export(weights, precision="fp32"):
         request = Request.parse(adapter.store, None, SMALL, "trt", precision, weights)
-        return adapter.export(request, Progress())
+        return service.export(request, Progress())
 
     return export
 
 
 def parked(adapter, unet):
-    return sum(map(adapter._live._parking.holds, unet.parameters()))
+    return sum(map(adapter.live[unet]._parking.holds, unet.parameters()))
 
 
 def picture(host, reference, *sizes):

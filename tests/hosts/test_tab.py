@@ -109,7 +109,7 @@ def test_a_user_rebuilds_bakes_benchmarks_and_sees_the_doctor(tab, host, adapter
     def fail(request, _progress):
         raise BuildFailed(f"No {request.backend} {request.precision} {request.weights.value}:\n<a>\n<b>")
 
-    monkeypatch.setattr(adapter, "export", fail)
+    monkeypatch.setattr("sd_engines.hosts._webui.service.WebUIService.export", fail)
     for name, choice in (("back_end", "TensorRT"), ("precision", "bf16"), ("weights", "baked in")):
         tab.choose(name, choice)
     tab.part("export").click()

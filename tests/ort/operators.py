@@ -114,7 +114,7 @@ _OPERATORS = [*map(_operator, _FUSED), _operator(resize, ""), _operator(pad, "")
 
 
 def evaluator(graph):
-    """A function from a graph's inputs, as tensors by name, to its output."""
+    """A function from a graph's inputs, as tensors by name, to its outputs."""
     named = onnx.ModelProto()
     named.CopyFrom(graph)
     for node in named.graph.node:  # the evaluator would take an unnamed output for every unnamed input
@@ -122,8 +122,11 @@ def evaluator(graph):
     reference = ReferenceEvaluator(named, new_ops=_OPERATORS)
 
     def evaluate(feeds):
-        (result,) = reference.run(None, {name: x.detach().numpy() for name, x in feeds.items()})
-        return torch.from_numpy(np.array(result))
+        results = reference.run(None, {name: x.detach().numpy() for name, x in feeds.items()})
+        return {
+            name: torch.from_numpy(np.array(x))
+            for name, x in zip(reference.output_names, results, strict=True)
+        }
 
     return evaluate
 

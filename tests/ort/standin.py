@@ -114,7 +114,8 @@ class Session:
             assert session._epoch == epoch, "the plans or the memory of this run are gone"
             feeds = {name: _memory(*place) for name, place in inputs.items()}
             feeds |= {name: torch.from_numpy(value().numpy()) for name, value in session._shared.items()}
-            _memory(*outputs["noise"]).copy_(session._evaluate(feeds))
+            for name, result in session._evaluate(feeds).items():
+                _memory(*outputs[name]).copy_(result)
 
         gpu.cuda.enqueue(self._stream, work)
 

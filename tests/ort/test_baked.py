@@ -28,7 +28,7 @@ def test_a_baked_engine_computes_with_its_own_weights_alone(binding, engine):
     assert set(runner.copied(others)) == set(others)
     for _ in range(2):
         runner.bind(others)
-        assert models.error(runner.run(Call(*arguments).inputs()), expected) < 1e-4
+        assert models.error(runner.run(Call(*arguments).inputs())[0], expected) < 1e-4
         runner.unbind()
 
 

@@ -55,7 +55,7 @@ def error(graph, unet, control=(), **size):
     for weight, port in ports.weights.items():
         feeds[port.name] = weight.derive(weights).to(port.dtype)
         assert feeds[port.name].shape == port.shape()
-    return models.error(evaluator(graph)(feeds), expected)
+    return models.error(evaluator(graph)(feeds)["noise"], expected)
 
 
 def residuals(architecture, height=9, width=6):

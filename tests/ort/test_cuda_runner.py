@@ -68,7 +68,7 @@ def check(runner, times=1, seed=0, limit=1e-4, **size):
     size = {"height": 4, "width": 4, "length": 5} | size
     (latent, timesteps, context, _), _ = models.example(unet(seed), **size)
     calls = [(latent + index, timesteps, context) for index in range(times)]
-    results = [runner.run(Call(*call).inputs()) for call in calls]
+    results = [runner.run(Call(*call).inputs())[0] for call in calls]
     for call, result in zip(calls, results, strict=True):
         assert models.error(result, unet(seed)(*call).sample) < limit
 
@@ -77,7 +77,7 @@ def check(runner, times=1, seed=0, limit=1e-4, **size):
 def test_an_export_passes_its_check(weights, device, store):
     binding = Binding(read_model(unet().state_dict()), device, "ort")
     engine = export(binding, store, Request.parse(store, profile=engines.SMALL, weights=weights), Progress())
-    assert (engine.check.passed, engine.recipe.graph_version) == (True, 2)
+    assert (engine.check.passed, engine.recipe.graph_version) == (True, 3)
     check(binding.runner(engine), limit=1e-2)
 
 
@@ -119,7 +119,7 @@ def test_control_residuals_do_not_linger(device, load):
     control = [torch.randn(2, 64, side, side) for side in (4, 4, 2, 2, 2)]
     arguments, expected = models.example(unet(), height=4, width=4, length=5, control=control)
     for _ in range(UNTIL_CAPTURED):
-        assert models.error(runner.run(Call(*arguments, tuple(control)).inputs()), expected) < 1e-4
+        assert models.error(runner.run(Call(*arguments, tuple(control)).inputs())[0], expected) < 1e-4
     check(runner)
 
 

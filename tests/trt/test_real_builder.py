@@ -40,6 +40,12 @@ def test_every_family_builds_with_the_default_preset(family, store, tmp_path):
     assert _FUSED_ATTENTION in plan_of(engine)
 
 
+def test_a_controlnet_builds(store):
+    engine = build(store, models.controlnet().state_dict())
+    assert engine.family == "SD 1.x ControlNet"
+    assert _FUSED_ATTENTION in plan_of(engine)
+
+
 def test_the_command_builds_for_turing_with_progress(store, tmp_path, capsys):
     models.shallow("SD 1.x").save_pretrained(tmp_path / "unet")
     assert (

@@ -25,7 +25,7 @@ def runner(binding, engine):
 
 def step(runner, **size):
     arguments, expected = models.example(models.shared(), **size)
-    assert models.error(runner.run(Call(*arguments).inputs()), expected) < 1e-4
+    assert models.error(runner.run(Call(*arguments).inputs())[0], expected) < 1e-4
 
 
 def test_a_job_replays_one_graph_for_each_shape_and_never_waits(runner, gpu):

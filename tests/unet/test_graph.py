@@ -9,6 +9,7 @@ from onnx.reference import ReferenceEvaluator
 from torch.nn import functional
 
 from sd_engines._graphs.layers import Layers
+from sd_engines._graphs.ports import Ports
 from sd_engines._graphs.weight_inputs import WEIGHT_PREFIX
 from sd_engines._precision import Precision
 from sd_engines._unet.architecture import Upsampling
@@ -58,10 +59,12 @@ def test_standard_operators_alone_compute_the_unet(precision, limit):
         "latent": latent,
         "context": context,
     }
-    feeds |= {f"control.{i}": torch.zeros(1, c, 1, 1) for i, (c, _) in enumerate(architecture.residuals)}
+    graph = write_unet(architecture, Layers(architecture.weight_shapes, precision), Upsampling.CROP_FIRST)
+    feeds |= {
+        name: torch.zeros(port.shape()) for name, port in Ports(graph).inputs.items() if port.is_optional
+    }
     feeds = {name: x.to(precision.dtype) for name, x in feeds.items()} | {"timesteps": timesteps}
 
-    graph = write_unet(architecture, Layers(architecture.weight_shapes, precision), Upsampling.CROP_FIRST)
     assert models.error(evaluate(graph, feeds), expected) < limit
 
 
@@ -110,4 +113,4 @@ def test_automatic1111_convolves_before_it_crops(store, monkeypatch):
     monkeypatch.setattr(Upsample2D, "forward", convolve_then_resize)
     arguments, expected = models.example(reference, height=9, width=7)
     assert models.error(in_diffusers_order, expected) > 1e-2
-    assert models.error(runner.run(Call(*arguments).inputs()), expected) < 1e-4
+    assert models.error(runner.run(Call(*arguments).inputs())[0], expected) < 1e-4

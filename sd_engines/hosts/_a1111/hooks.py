@@ -1,4 +1,4 @@
-"""Connects the adapter to the WebUI.
+"""Connects an adapter to AUTOMATIC1111's WebUI.
 
 The WebUI's own `sd_unet` slot is used for its dropdown alone. An `SdUnet` would park the UNet on the CPU,
 where an engine on the GPU cannot share its weights; is not told which UNet was called; and is not always
@@ -6,85 +6,87 @@ put back after a change of checkpoint. So we wrap the UNet classes' `forward`.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from fastapi import FastAPI
 from ldm.modules.diffusionmodules import openaimodel as ldm_unet
-from modules import patches, script_callbacks, sd_models, sd_samplers_common, sd_unet, shared
+from modules import script_callbacks, sd_models
 from sgm.modules.diffusionmodules import openaimodel as sgm_unet
 
-from ..._install import activate
-from ..._routes import make_router
-from . import dropdown
-from .adapter import Adapter
+from ..._unet.call import Call
+from .._webui.adapter import Adapter
+from .._webui.hooks import patch_in, register_callbacks, wrap
+from . import controlnet
+from .host import A1111
 
 
 def register() -> None:
-    """Runs whenever the WebUI loads its scripts: at start, and again at each "Reload UI"."""
-    activate()
-    adapter = _patched_in_adapter()
-    adapter.enable()
-    script_callbacks.on_script_unloaded(adapter.disable)
-    script_callbacks.on_model_loaded(lambda _model: adapter.release())
-    script_callbacks.on_cfg_denoiser(lambda params: adapter.before_step(params.denoiser))
-    script_callbacks.on_cfg_denoised(lambda _params: adapter.after_step())
-    script_callbacks.on_list_unets(lambda options: options.extend(dropdown.options(adapter.store)))
-    script_callbacks.on_ui_tabs(lambda: _tabs(adapter))
-    script_callbacks.on_app_started(lambda _demo, app: _add_routes(app, adapter))
+    register_callbacks(_patched_in_adapter())
+    # Whichever of the two extensions loads first, the other is there by the first step.
+    script_callbacks.on_cfg_denoiser(
+        lambda _params: _wrap_controlnets(sys.modules.get(controlnet.MODEL_MODULE))
+    )
 
 
 @functools.cache
 def _patched_in_adapter() -> Adapter:
-    """The patches go in once and stay: taking one out would drop any that an extension laid over it."""
-    adapter = Adapter()
+    adapter = Adapter(A1111())
 
-    def route(original: Callable[..., Any], unet: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        noise = adapter.forward(unet, *args, **kwargs)
+    def forward(original: Callable[..., Any], unet: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        noise = _run_unet(adapter, unet, *args, **kwargs)
         return original(unet, *args, **kwargs) if noise is None else noise
+
+    def call(original: Callable[..., Any], unet: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        has_units = controlnet.is_its_forward(vars(unet).get("forward")) and len(args) == 2
+        if has_units and not (unet._forward_hooks or unet._forward_pre_hooks) and adapter.may_serve(unet):
+            return controlnet.run_with_units(adapter, unet, *args, **kwargs)
+        return original(unet, *args, **kwargs)
 
     def release_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         adapter.release()
         return original(*args, **kwargs)
 
-    def end_pass(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        finally:
-            adapter.after_pass()
-
-    def hide_our_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        option = original(*args, **kwargs)
-        return None if isinstance(option, dropdown.Option) else option
-
-    _wrap(ldm_unet.UNetModel, "forward", route)
-    _wrap(sgm_unet.UNetModel, "forward", route)
-    _wrap(sd_models, "send_model_to_cpu", release_first)
-    _wrap(sd_models, "send_model_to_trash", release_first)
-    _wrap(sd_samplers_common.Sampler, "launch_sampling", end_pass)
-    _wrap(sd_unet, "get_unet_option", hide_our_options)
+    patch_in(adapter)
+    for unet_class in (ldm_unet.UNetModel, sgm_unet.UNetModel):
+        wrap(unet_class, "forward", forward)
+        wrap(unet_class, "__call__", call)
+    wrap(sd_models, "send_model_to_cpu", release_first)
+    wrap(sd_models, "send_model_to_trash", release_first)
     return adapter
 
 
-def _wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
+def _run_unet(
+    adapter: Adapter,
+    unet: torch.nn.Module,
+    x: torch.Tensor,
+    timesteps: Any = None,
+    context: Any = None,
+    y: torch.Tensor | None = None,
+    **others: object,
+) -> torch.Tensor | None:
+    objection = (
+        f"an extension passes the UNet {', '.join(others)}, which engines do not take" if others else None
+    )
+    return adapter.run_unet(unet, lambda known: Call.checked(known, x, timesteps, context, y), objection)
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
 
-    patches.patch(__name__, owner, name, wrapper)
+@functools.cache
+def _wrap_controlnets(model_code: Any) -> None:
+    def forward(
+        original: Callable[..., Any],
+        model: torch.nn.Module,
+        x: torch.Tensor,
+        hint: torch.Tensor,
+        timesteps: torch.Tensor,
+        context: torch.Tensor,
+        y: torch.Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        residuals = _patched_in_adapter().run_controlnet(model, x, hint, timesteps, context, y)
+        return list(residuals or original(model, x, hint, timesteps, context, y, *args, **kwargs))
 
-
-def _tabs(adapter: Adapter) -> list[tuple[object, str, str]]:
-    from ...ui._tab import build_tab
-
-    return [(build_tab(adapter, has_queue=not shared.cmd_opts.no_gradio_queue), "Engines", "sd_engines")]
-
-
-def _add_routes(app: FastAPI, adapter: Adapter) -> None:
-    """Only beside the WebUI's own API, and behind whatever guards that."""
-    if shared.cmd_opts.api or shared.cmd_opts.nowebui:
-        theirs: Any = next(route for route in app.routes if getattr(route, "path", "") == "/sdapi/v1/txt2img")
-        app.include_router(make_router(adapter, theirs.dependencies))
+    if hasattr(model_code, "ControlNet"):
+        wrap(model_code.ControlNet, "forward", forward)

@@ -10,6 +10,7 @@ from types import ModuleType, SimpleNamespace
 import torch
 
 from sd_engines._unet.diffusers_format import checkpoint_names
+from tests.hosts.standin.networks import Networks
 
 
 class Job:
@@ -54,12 +55,13 @@ class Host:
 
         self.unet_class = self._unet_module("ldm").UNetModel
         self._unet_module("sgm")
-        self._module("networks", loaded_networks=self.loras, network_apply_weights=_restore_layer)
+        self.networks = Networks(self.loras)
+        self._module("networks", **self.networks.members())
         self.modules = self._module("modules", **self._webui_modules(folder))
         self.reload_ui()
 
     def reload_ui(self):
-        from sd_engines.hosts._a1111.hooks import register
+        from sd_engines.hosts import register
 
         self.callbacks.fire("on_script_unloaded")
         self.callbacks.registered.clear()
@@ -78,6 +80,7 @@ class Host:
                     node.add_module(parent, torch.nn.Module())
                 node = getattr(node, parent)
             node.add_module(leaf, reference.get_submodule(theirs.rpartition(".")[0]))
+            getattr(node, leaf).network_layer_name = name.rpartition(".")[0]
             if leaf == "to_q":
                 node.heads = reference.config.attention_head_dim
         unet.run = lambda *arguments: reference(*arguments).sample
@@ -94,9 +97,7 @@ class Host:
     def _step(self, job, index, arguments):
         latent, timesteps, context, _ = arguments
         self.callbacks.fire("on_cfg_denoiser", SimpleNamespace(denoiser=SimpleNamespace(p=job, step=index)))
-        noise = self.model_data.sd_model.model.diffusion_model(latent, timesteps, context=context)
-        self.callbacks.fire("on_cfg_denoised", None)
-        return noise
+        return self.model_data.sd_model.model.diffusion_model(latent, timesteps, context=context)
 
     def _list_unets(self):
         self.options.clear()
@@ -124,7 +125,7 @@ class Host:
                 unet_needs_upcast=False,
                 autocast=contextlib.nullcontext,
             ),
-            "extra_networks": space(activate=lambda *_: (self.loras.clear(), self.hypernetworks.clear())),
+            "extra_networks": space(activate=self.networks.activate, parse_prompt=self.networks.parse_prompt),
             "lowvram": space(),
             "patches": space(patch=lambda _key, owner, name, new: setattr(owner, name, new)),
             "paths": space(
@@ -133,6 +134,7 @@ class Host:
                 extensions_builtin_dir=folder / "extensions-builtin",
             ),
             "processing": space(StableDiffusionProcessingTxt2Img=Job),
+            "scripts": space(scripts_data=[]),
             "script_callbacks": self.callbacks,
             "sd_hijack": space(model_hijack=space(apply_circular=lambda _on: None)),
             "sd_hijack_utils": space(CondFunc=type("CondFunc", (), {})),
@@ -159,11 +161,6 @@ class Host:
 
     def _module(self, name, **members):
         module = ModuleType(name)
-        vars(module).update(members, __path__=[str(Path(__file__).parent)])
+        vars(module).update(members, __file__=__file__, __path__=[str(Path(__file__).parent)])
         self._monkeypatch.setitem(sys.modules, name, module)
         return module
-
-
-def _restore_layer(layer):
-    layer.weight.copy_(layer.network_weights_backup)
-    layer.network_current_names = ()

@@ -49,8 +49,9 @@ class Computer:
 
     def compute(self, addresses, shapes):
         inputs = {name: self._read(name, addresses[name], shape) for name, shape in shapes.items()}
-        (result,) = self._session.run(None, inputs | self.refitted)
-        memory_at(addresses["noise"], result.shape, self.dtypes["noise"]).copy_(torch.from_numpy(result))
+        results = self._session.run(None, inputs | self.refitted)
+        for name, x in zip((each.name for each in self._session.get_outputs()), results, strict=True):
+            memory_at(addresses[name], x.shape, self.dtypes[name]).copy_(torch.from_numpy(x))
 
     def _read(self, name, address, shape):
         x = memory_at(address, shape, self.dtypes[name])

@@ -36,7 +36,9 @@ def inject():
 
     _backend.write_unet = write_or_fail
     onnxruntime.InferenceSession.run_with_iobinding = run_or_run_out
-    _runner.OrtRunner.run = lambda *arguments: run(*arguments) * (float("nan") if fault() == "nan" else 1)
+    _runner.OrtRunner.run = lambda *arguments: [
+        x * (float("nan") if fault() == "nan" else 1) for x in run(*arguments)
+    ]
 
 
 script_callbacks.on_app_started(lambda *_: inject())

@@ -3,8 +3,7 @@
 import contextlib
 import re
 
-import torch
-from modules import devices, sd_unet, shared
+from modules import sd_unet, shared
 
 from ..._dispatch import Choice
 from ..._errors import EngineError
@@ -24,26 +23,24 @@ class Option(sd_unet.SdUnetOption):  # type: ignore[misc]
 def options(store: Store) -> list[Option]:
     labels = [ALWAYS]
     with contextlib.suppress(EngineError):  # the tab reports an unreadable store
-        labels += sorted(engine.label for engine in store.engines())
+        labels += sorted(engine.label for engine in store.engines() if not engine.is_controlnet)
     return list(map(Option, labels))
 
 
-def host_precision() -> Precision:
-    return Precision.FP32 if devices.dtype_unet == torch.float32 else Precision.FP16
+def is_switched_on() -> bool:
+    """False when the setting asks for PyTorch, or for another extension's UNet."""
+    setting = str(shared.opts.sd_unet)
+    is_ours = setting in (AUTOMATIC, ALWAYS) or _ENGINE_LABEL.fullmatch(setting) is not None
+    return is_ours and sd_unet.current_unet is None
 
 
-def current_choice() -> Choice | None:
-    """None when the setting asks for PyTorch, or for another extension's UNet."""
+def current_choice(precision: Precision) -> Choice | None:
+    if not is_switched_on():
+        return None
     setting = str(shared.opts.sd_unet)
     named = _ENGINE_LABEL.fullmatch(setting)
-    if sd_unet.current_unet is not None or not (named or setting in (AUTOMATIC, ALWAYS)):
-        return None
-    return Choice(
-        host_precision(),
-        any_precision=True,
-        only_faster=setting == AUTOMATIC,
-        engine_id=named[1] if named else None,
-    )
+    engine_id = named[1] if named else None
+    return Choice(precision, any_precision=True, only_faster=setting == AUTOMATIC, engine_id=engine_id)
 
 
 def refresh(removed_id: str | None = None) -> None:

@@ -1,0 +1,129 @@
+"""sd-webui-controlnet, which replaces the UNet's `forward` with one that calls the blocks itself.
+
+Weights, schedules, modes and masks are locals of that function. So it runs as it is, on a stand-in for the
+UNet whose blocks give zeros: whatever reaches the next block is then a finished residual.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import functional
+
+from ..._unet.architecture import Architecture
+from ..._unet.call import Call
+
+if TYPE_CHECKING:
+    from .._webui.adapter import Adapter
+
+MODEL_MODULE = "scripts.cldm"
+_HOOK_MODULE = "scripts.hook"
+
+
+def is_its_forward(patch: object) -> bool:
+    return _name_in_hook(patch) == "forward_webui"
+
+
+def behind_patch(layer: torch.nn.Module, patch: Any) -> list[object]:
+    """The code that counts in place of a patch, if it is the extension's and changes no block's maths."""
+    name = _name_in_hook(patch)
+    if name == "forward_webui":
+        # Another extension may have replaced these, to change the skip tensors.
+        helpers = (patch.__globals__["th"].cat, patch.__globals__["aligned_adding"])
+        return [each for each in helpers if _name_in_hook(each) not in ("cat", "aligned_adding")]
+    if name in ("hacked_basic_transformer_inner_forward", "hacked_group_norm_forward"):
+        # A reference unit's patches stay after its job, with nothing to read.
+        hook = inspect.getclosurevars(patch).nonlocals["outer"]
+        if hook.control_params is None and hook.attention_auto_machine == hook.gn_auto_machine == "Read":
+            return [vars(layer).get("original_forward_cn_hijack")]
+    return [patch]
+
+
+def run_with_units(adapter: "Adapter", unet: Any, x: torch.Tensor, timesteps: Any, **kwargs: Any) -> Any:
+    stand_in = _StandIn(unet, adapter.live_for(unet).binding.model.architecture, timesteps, adapter.run_unet)
+    return unet.forward.__func__(stand_in, x, timesteps, **kwargs)
+
+
+def _name_in_hook(function: Any) -> str | None:
+    """Unlike `__module__` and `__name__`, these two are not copied to a wrapper."""
+    is_ours = getattr(function, "__globals__", {}).get("__name__") == _HOOK_MODULE
+    return function.__code__.co_name if is_ours else None
+
+
+class _StandIn:
+    """Has what the extension's `forward` uses of a UNet, for the length of one call."""
+
+    def __init__(
+        self,
+        unet: Any,
+        architecture: Architecture,
+        timesteps: torch.Tensor,
+        run_on_engine: Callable[..., torch.Tensor | None],
+    ) -> None:
+        self._unet, self._run_on_engine = unet, run_on_engine
+        self._residuals = architecture.residuals
+        self._timesteps = timesteps
+        self._y: torch.Tensor | None = None
+        self._zeros: list[torch.Tensor] = []
+        self._adapter: dict[int, torch.Tensor] = {}
+        self._control: dict[int, torch.Tensor] = {}
+        self.model_channels = unet.model_channels
+        self.input_blocks = [self._encode] * len(unet.input_blocks)
+        self.middle_block = self._encode
+        self.output_blocks = [self._decode] * len(unet.output_blocks)
+
+    def time_embed(self, sinusoids: torch.Tensor) -> int:
+        self._sinusoids = sinusoids
+        return 0
+
+    def label_emb(self, y: torch.Tensor) -> int:
+        self._y = y
+        return 0
+
+    def out(self, _image: torch.Tensor) -> torch.Tensor:
+        noise = self._run_on_engine(self._unet, self._call)
+        return self._on_pytorch() if noise is None else noise
+
+    def _encode(self, h: torch.Tensor, _time: int, context: torch.Tensor) -> torch.Tensor:
+        index = len(self._zeros)
+        if index == 0:
+            self._latent, self._context = h, context
+        elif h is not self._zeros[-1]:
+            self._adapter[index - 1] = h.clone()
+            h.zero_()  # it is this block's skip tensor too, which should gain the ControlNets' part alone
+        channels, level = self._residuals[index]
+        batch, _, *size = self._latent.shape
+        size = [-(-side // 2**level) for side in size]
+        self._zeros.append(self._latent.new_zeros(()).expand(batch, channels, *size))
+        return self._zeros[-1]
+
+    def _decode(self, h: torch.Tensor, _time: int, _context: torch.Tensor) -> torch.Tensor:
+        if not self._control:
+            middle = len(self._zeros) - 1
+            channels, _ = self._residuals[middle]
+            self._control[middle], h = h[:, :channels], h[:, channels:]
+        site = min(self._control) - 1
+        self._control[site] = h
+        return self._zeros[max(0, site - 1)][:, :0]  # joined to the next skip tensor, it adds no channels
+
+    def _call(self, architecture: Architecture) -> Call:
+        call = Call.checked(architecture, self._latent, self._timesteps, self._context, self._y)
+        return call.with_residuals(architecture, self._control, self._adapter)
+
+    def _on_pytorch(self) -> torch.Tensor:
+        """Starting the extension's `forward` again would run every ControlNet a second time."""
+        unet, h, skips = self._unet, self._latent, []
+        time = unet.time_embed(self._sinusoids)
+        time = time if self._y is None else time + unet.label_emb(self._y)
+        for site, block in enumerate((*unet.input_blocks, unet.middle_block)):
+            h = block(h, time, self._context)
+            h = h + self._adapter[site] if site in self._adapter else h
+            skips.append(h + self._control[site])
+        h = skips.pop()
+        for block in unet.output_blocks:
+            skip = skips.pop()
+            h = h if h.shape[2:] == skip.shape[2:] else functional.interpolate(h, skip.shape[2:])
+            h = block(torch.cat([h, skip], dim=1), time, self._context)
+        noise: torch.Tensor = unet.out(h.type(self._latent.dtype))
+        return noise

@@ -1,0 +1,119 @@
+"""AUTOMATIC1111's WebUI as a `Host`."""
+
+import contextlib
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from modules import devices, lowvram, sd_hijack, sd_models, sd_unet, shared
+
+from ..._check import Unchecked
+from ..._machine import with_index
+from ..._precision import Precision
+from ..._unet.architecture import Upsampling
+from ..._unet.call import Call, Outputs
+from .._webui.host import Host
+from .audit import A1111Audit
+
+
+class A1111(Host):
+    upsampling = Upsampling.CROP_LAST
+    audit = A1111Audit()
+
+    @property
+    def device(self) -> torch.device:
+        return with_index(devices.device)
+
+    def precision(self) -> Precision:
+        return Precision.FP32 if devices.dtype_unet == torch.float32 else Precision.FP16
+
+    def loaded_unet(self) -> torch.nn.Module | None:
+        return getattr(getattr(sd_models.model_data.sd_model, "model", None), "diffusion_model", None)
+
+    def load_selected(self) -> None:
+        sd_models.model_data.get_sd_model()
+        sd_models.reload_model_weights()
+        sd_hijack.model_hijack.apply_circular(False)
+
+    @contextlib.contextmanager
+    def on_the_device(self) -> Iterator[None]:
+        """Under --medvram the UNet rests on the CPU, and a hook on its wrapper fetches it for each call."""
+        model = sd_models.model_data.sd_model
+        if not model.lowvram:
+            yield
+            return
+        for hook in model.model._forward_pre_hooks.values():
+            if hook.__module__ == lowvram.__name__:
+                hook(model.model, ())
+        try:
+            yield
+        finally:
+            lowvram.send_everything_to_cpu()
+
+    def run(self, module: torch.nn.Module, call: Call) -> Outputs:
+        forward = type(module).forward
+        if call.hint is None:
+            return [forward(module, call.latent, call.timesteps, call.context, y=call.y)]
+        return list(forward(module, call.latent, call.hint, call.timesteps, call.context, y=call.y))
+
+    def run_as_in_a_job(self, module: torch.nn.Module, call: Call) -> Outputs:
+        if sd_unet.current_unet is not None:
+            raise Unchecked("another extension's SD Unet is in use")
+        if hasattr(torch.nn.Linear, "org_forward"):
+            raise Unchecked("the WebUI casts each layer's inputs on this GPU while it samples")
+        with devices.autocast():
+            return self.run(module, call.map(lambda x: x.to(devices.dtype_unet)))
+
+    @contextlib.contextmanager
+    def in_fp32(self, module: torch.nn.Module) -> Iterator[None]:
+        """The WebUI's patches round the time embedding, and a ControlNet its inputs, to what these say."""
+        with (
+            mock.patch.multiple(devices, dtype_unet=torch.float32, unet_needs_upcast=False),
+            mock.patch.object(module, "dtype", torch.float32, create=True),
+        ):
+            yield
+
+    def obstacle(self) -> str | None:
+        if shared.loaded_hypernetworks:
+            return "the job uses a hypernetwork, which engines do not apply"
+        if _loras() and not _merges_loras():
+            return 'the setting "Lora/Networks: use old method" keeps LoRAs out of the weights'
+        return None
+
+    def wanted_loras(self) -> Hashable:
+        return _merges_loras(), _names_of(_loras())
+
+    def unmerged_layers(self, module: torch.nn.Module) -> list[torch.nn.Module]:
+        """The WebUI itself would also back up and restore every layer that no LoRA touches."""
+        loras = _loras()
+        wanted = _names_of(loras)
+
+        def is_due(layer: dict[str, Any]) -> bool:
+            current, name = layer.get("network_current_names", ()), layer.get("network_layer_name")
+            return current != wanted and bool(current or any(name in lora.modules for lora in loras))
+
+        return [layer for layer in module.modules() if is_due(vars(layer))] if _merges_loras() else []
+
+    def merge_loras(self, layers: list[torch.nn.Module]) -> None:
+        # A job is under autocast already. An export must round as a job does, for a baked engine to match.
+        with torch.no_grad(), devices.autocast():
+            for layer in layers:
+                sys.modules["networks"].network_apply_weights(layer)
+
+    def offloads_after_a_pass(self) -> bool:
+        return bool(getattr(sd_models.model_data.sd_model, "lowvram", False))
+
+
+def _loras() -> list[Any]:
+    return getattr(sys.modules.get("networks"), "loaded_networks", [])
+
+
+def _names_of(loras: list[Any]) -> Hashable:
+    """The WebUI merges a layer again when this differs from the layer's own note of it."""
+    return tuple((lora.name, lora.te_multiplier, lora.unet_multiplier, lora.dyn_dim) for lora in loras)
+
+
+def _merges_loras() -> bool:
+    return not getattr(shared.opts, "lora_functional", False)

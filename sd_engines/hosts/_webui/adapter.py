@@ -1,0 +1,222 @@
+"""Serves a WebUI's UNet and ControlNet calls from engines, and notes what ran each picture."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from modules import paths, sd_models
+from torch.utils.hooks import RemovableHandle
+
+from ... import _install
+from ..._backends import open_backends
+from ..._dispatch import Choice, Served
+from ..._errors import EngineError, OutOfMemory, one_line
+from ..._machine import has_own_memory
+from ..._router import Refusal
+from ..._store import Store
+from ..._unet.architecture import Architecture
+from ..._unet.call import Call, Outputs
+from .._report import as_reason
+from . import dropdown
+from .host import Host
+from .live import LiveModel, MakeCall
+from .picture import Picture
+
+_log = logging.getLogger(__name__)
+
+
+class Adapter:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.store = Store(Path(paths.models_path, "Engines"))
+        self.lock = threading.RLock()
+        self.picture: Picture | None = None
+        self.live: WeakKeyDictionary[torch.nn.Module, LiveModel] = WeakKeyDictionary()
+        """The loaded UNet, and the ControlNets that have run beside it."""
+        self._is_enabled = False
+        self._step_is_unreported = False
+        self._given_up: WeakKeyDictionary[torch.nn.Module, str] = WeakKeyDictionary()
+        """Why an engine failed in this pass. Trying again at every step would only cost time."""
+        self._refusal: str | None = None
+        """Why the latest call ran on PyTorch, if it did."""
+        self._hooks: list[RemovableHandle] = []
+
+    def enable(self) -> None:
+        self._is_enabled = True
+
+    def disable(self) -> None:
+        self._is_enabled = False
+        self.release()
+
+    def release(self) -> None:
+        """The WebUI is about to drop, move or overwrite its model."""
+        with self.lock:
+            for live in self.live.values():
+                live.binding.unload()
+            while self._hooks:
+                self._hooks.pop().remove()
+            self.live.clear()
+            self._given_up.clear()
+
+    def problem(self) -> str | None:
+        try:
+            open_backends("auto", self.host.device)
+        except EngineError as error:
+            return " ".join(filter(None, [_install.failure(), str(error)]))
+        return None
+
+    def before_step(self, denoiser: Any) -> None:
+        """Every sampler announces its steps, even in a pass that an extension runs without our script."""
+        with self.lock:
+            if denoiser.step > 0:
+                self._report_a_step_that_passed_us()
+            if denoiser.step == 0 or self.picture is None:
+                if self.picture is None or not self.picture.continues_in(denoiser.p):
+                    self.picture = Picture(denoiser.p)
+                self._given_up.clear()
+                if not dropdown.is_switched_on():
+                    self.release()
+                for live in self.live.values():
+                    live.begin_job()
+            self._step_is_unreported = True
+
+    def after_pass(self) -> None:
+        """The VAE comes next, and needs the room."""
+        with self.lock:
+            self._report_a_step_that_passed_us()
+            for live in self.live.values():
+                live.end_pass()
+                if self.host.offloads_after_a_pass():
+                    live.binding.leave_the_gpu()
+
+    def may_serve(self, unet: torch.nn.Module) -> bool:
+        """False if it is plain already that PyTorch must run the UNet's next call."""
+        with self.lock:
+            if unet is not self.host.loaded_unet() or self._choice(unet) is None:
+                return False
+
+            def look(live: LiveModel) -> Refusal | None:
+                reason = None if live.is_likely_clear() else live.obstacle()
+                return Refusal(reason) if reason else None
+
+            if refusal := self._attempt(unet, look):
+                self._step_is_unreported = False
+                self._report(refusal)
+            return refusal is None
+
+    def run_unet(
+        self, unet: torch.nn.Module, make_call: MakeCall, objection: str | None = None
+    ) -> torch.Tensor | None:
+        """The engine's result, or None when PyTorch must run. `objection` is a reason for the latter."""
+        # Other UNets come by as well: the LDSR upscaler's, and one that probes SD 2 checkpoints.
+        with self.lock:
+            if unet is not self.host.loaded_unet() or (choice := self._choice(unet)) is None:
+                return None
+            self._step_is_unreported = False
+            outputs = self._serve(unet, make_call, choice, objection)
+            return None if outputs is None else outputs[0]
+
+    def run_controlnet(
+        self,
+        controlnet: torch.nn.Module,
+        x: torch.Tensor,
+        hint: torch.Tensor,
+        timesteps: torch.Tensor,
+        context: torch.Tensor,
+        y: torch.Tensor | None,
+        objection: str | None = None,
+    ) -> Outputs | None:
+        """Its unscaled residuals, with the middle block's last; or None when PyTorch must run."""
+
+        def make_call(architecture: Architecture) -> Call:
+            call = Call.checked(architecture, x, timesteps, context, y if architecture.label_width else None)
+            return call.with_hint(architecture, self.live[controlnet].hints.encode(controlnet, hint, like=x))
+
+        with self.lock:
+            if (choice := self._choice(controlnet)) is None:
+                return None
+            if getattr(controlnet, "control_add_embedding", None) is not None:
+                objection = "there are no engines for Union ControlNets"
+            return self._serve(controlnet, make_call, choice._replace(engine_id=None), objection)
+
+    def live_for(self, module: torch.nn.Module) -> LiveModel:
+        if module not in self.live:
+            checkpoint = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
+            name = getattr(checkpoint, "name_for_extra", None) if module is self.host.loaded_unet() else None
+            live = self.live[module] = LiveModel(module, self.host, self.store, name)
+            if has_own_memory(self.host.device):
+                # Whoever runs the module on PyTorch, by whatever forward, starts with this layer.
+                layer = module.get_submodule("time_embed.0")
+                self._hooks.append(layer.register_forward_pre_hook(lambda *_: self._give_way(live)))
+        return self.live[module]
+
+    def _choice(self, module: torch.nn.Module) -> Choice | None:
+        if not self._is_enabled or (module in self.live and self.live[module].is_being_checked):
+            return None
+        return dropdown.current_choice(self.host.precision())
+
+    def _serve(
+        self, module: torch.nn.Module, make_call: MakeCall, choice: Choice, objection: str | None
+    ) -> Outputs | None:
+        if torch.is_grad_enabled():
+            objection = "the call needs gradients, which engines do not compute"
+        if objection:
+            self._report(Refusal(objection))
+            return None
+        outcome = self._attempt(module, lambda live: live.serve(make_call, choice))
+        assert outcome is not None
+        self._report(outcome)
+        return outcome.outputs if isinstance(outcome, Served) else None
+
+    def _attempt(
+        self, module: torch.nn.Module, work: Callable[[LiveModel], Served | Refusal | None]
+    ) -> Served | Refusal | None:
+        if module in self._given_up:
+            return Refusal(self._given_up[module])
+        try:
+            return work(self.live_for(module))
+        except EngineError as error:
+            if (live := self.live.get(module)) is None:
+                # Layers that an extension added look like an unknown architecture.
+                cause = self.host.audit.obstacle(module) or self.problem()
+                reason = as_reason(EngineError(cause) if cause else error)
+            else:  # PyTorch needs the room
+                live.binding.unload() if isinstance(error, OutOfMemory) else live.binding.trim()
+                reason = as_reason(error)
+        except Exception as error:  # our bug must not cost the user a picture
+            _log.exception("SD Engines failed; PyTorch takes over")
+            reason = f"SD Engines failed ({type(error).__name__}: {one_line(error, 120)})"
+        self._given_up[module] = reason
+        return Refusal(reason)
+
+    def _give_way(self, live: LiveModel) -> None:
+        """The weights then stay with PyTorch for the pass: moving them at every step would be far slower."""
+        with self.lock:
+            if live.binding.holds_a_copy:
+                live.binding.give_way()
+                self._given_up[live.module] = self._refusal or self.host.audit.replaced_forward(live.module)
+
+    def _report_a_step_that_passed_us(self) -> None:
+        """As SD3's do, and those of an extension that runs the UNet's blocks by itself."""
+        was_unreported, self._step_is_unreported = self._step_is_unreported, False
+        if was_unreported and dropdown.is_switched_on():
+            unet = self.host.loaded_unet()
+            if unet is None or not hasattr(unet, "input_blocks"):
+                self._report(Refusal("there are no engines for this family of models"))
+            else:
+                if unet not in self._given_up:
+                    self._given_up[unet] = self.host.audit.replaced_forward(unet)
+                self._report(Refusal(self._given_up[unet]))
+
+    def _report(self, outcome: Served | Refusal) -> None:
+        self._refusal = outcome.reason if isinstance(outcome, Refusal) else None
+        if self.picture is None:
+            return
+        if isinstance(outcome, Served):
+            self.picture.ran_on(outcome.engine)
+        else:
+            self.picture.fell_back(outcome.reason)

@@ -1,0 +1,50 @@
+"""A ControlNet's control picture is the same at every step, so PyTorch encodes it once for the engine."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+_MOST_HINTS = 16
+"""Units can share a model, and a tiled sampler goes through its tiles at every step."""
+
+
+class Hints:
+    """Found by their values, since hosts both copy a hint at every step and write a new one into the old."""
+
+    def __init__(self) -> None:
+        self._encoded: collections.deque[tuple[torch.Tensor, torch.Tensor]] = collections.deque()
+
+    def encode(self, controlnet: torch.nn.Module, hint: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        hint = hint.to(like.device, like.dtype)
+        for _ in range(len(self._encoded)):
+            known, encoded = self._encoded[0]
+            self._encoded.rotate(-1)  # they come in the same order again
+            if known.dtype == hint.dtype and torch.equal(known, hint):
+                return encoded
+        encoded = controlnet.get_submodule("input_hint_block")(hint, None, None)
+        if len(self._encoded) < _MOST_HINTS:
+            self._encoded.append((hint.clone(), encoded))
+        return encoded
+
+    def clear(self) -> None:
+        self._encoded.clear()
+
+
+@contextlib.contextmanager
+def taken_as_encoded(module: torch.nn.Module) -> Iterator[None]:
+    """Lets a ControlNet take the same call as its engine."""
+    if (encoder := getattr(module, "input_hint_block", None)) is None:
+        yield
+        return
+    module.add_module("input_hint_block", _Unchanged())
+    try:
+        yield
+    finally:
+        module.add_module("input_hint_block", encoder)
+
+
+class _Unchanged(torch.nn.Module):
+    def forward(self, hint: torch.Tensor, *_: object) -> torch.Tensor:
+        return hint

@@ -1,0 +1,67 @@
+"""Connects an adapter to what every WebUI has: its callbacks, samplers, tabs, routes and settings."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI
+from modules import patches, script_callbacks, sd_samplers_common, sd_unet, shared
+
+from ..._routes import make_router
+from . import dropdown, grid
+from .adapter import Adapter
+from .service import WebUIService
+
+
+def register_callbacks(adapter: Adapter) -> None:
+    """Runs whenever the WebUI loads its scripts: at start, and again at each "Reload UI"."""
+    service = WebUIService(adapter)
+    adapter.enable()
+    grid.add_axis(adapter.store)
+    script_callbacks.on_script_unloaded(adapter.disable)
+    script_callbacks.on_model_loaded(lambda _model: adapter.release())
+    script_callbacks.on_cfg_denoiser(lambda params: adapter.before_step(params.denoiser))
+    script_callbacks.on_list_unets(lambda options: options.extend(dropdown.options(adapter.store)))
+    script_callbacks.on_ui_tabs(lambda: _tabs(service))
+    script_callbacks.on_app_started(lambda _demo, app: _add_routes(app, service))
+
+
+def patch_in(adapter: Adapter) -> None:
+    """Runs once."""
+
+    def end_pass(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            adapter.after_pass()
+
+    def hide_our_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        option = original(*args, **kwargs)
+        return None if isinstance(option, dropdown.Option) else option
+
+    wrap(sd_samplers_common.Sampler, "launch_sampling", end_pass)
+    wrap(sd_unet, "get_unet_option", hide_our_options)
+
+
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """The patch stays for good: taking it out would drop any that an extension laid over it."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    patches.patch(__name__, owner, name, wrapper)
+
+
+def _tabs(service: WebUIService) -> list[tuple[object, str, str]]:
+    from ...ui._tab import build_tab
+
+    return [(build_tab(service, has_queue=not shared.cmd_opts.no_gradio_queue), "Engines", "sd_engines")]
+
+
+def _add_routes(app: FastAPI, service: WebUIService) -> None:
+    """Only beside the WebUI's own API, and behind whatever guards that."""
+    if shared.cmd_opts.api or shared.cmd_opts.nowebui:
+        theirs: Any = next(route for route in app.routes if getattr(route, "path", "") == "/sdapi/v1/txt2img")
+        app.include_router(make_router(service, theirs.dependencies))

@@ -1,0 +1,71 @@
+"""What differs between the WebUIs."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+
+import torch
+
+from ..._precision import Precision
+from ..._unet.architecture import Upsampling
+from ..._unet.call import Call, Outputs
+from .audit import Audit
+
+
+class Host(ABC):
+    """Where a method takes a `module`, that is the UNet or a ControlNet."""
+
+    upsampling: Upsampling
+    audit: Audit
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
+
+    @abstractmethod
+    def precision(self) -> Precision:
+        """That in which the loaded UNet computes."""
+
+    @abstractmethod
+    def loaded_unet(self) -> torch.nn.Module | None:
+        """It never starts loading one."""
+
+    @abstractmethod
+    def load_selected(self) -> None:
+        """Loads the selected checkpoint, and takes back what the last job left, such as its refiner."""
+
+    @abstractmethod
+    def on_the_device(self) -> AbstractContextManager[object]:
+        """Has the loaded UNet where a job would, with the extra networks that are active."""
+
+    @abstractmethod
+    def run(self, module: torch.nn.Module, call: Call) -> Outputs:
+        """Calls the `forward` of the module's class."""
+
+    @abstractmethod
+    def run_as_in_a_job(self, module: torch.nn.Module, call: Call) -> Outputs:
+        """The same, with the host's casts. Raises `Unchecked` if that cannot be done outside a job."""
+
+    def in_fp32(self, module: torch.nn.Module) -> AbstractContextManager[object]:
+        """Keeps the host from rounding what `run` computes."""
+        return contextlib.nullcontext()
+
+    def obstacle(self) -> str | None:
+        """Why no engine may run, whatever the module's layers look like. It is asked at every call."""
+        return None
+
+    def wanted_loras(self) -> Hashable:
+        """Changes whenever `merge_loras` has work to do. It is asked at every call."""
+        return None
+
+    def unmerged_layers(self, module: torch.nn.Module) -> list[torch.nn.Module]:
+        """Those that a host would merge the wanted LoRAs into as they run, which under an engine is never."""
+        return []
+
+    def merge_loras(self, layers: list[torch.nn.Module]) -> None:
+        """The layers are on the device."""
+        raise NotImplementedError
+
+    def offloads_after_a_pass(self) -> bool:
+        return False

@@ -1,0 +1,188 @@
+"""A WebUI's loaded UNet or ControlNet, kept in step with an engine's view of it."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+import torch
+
+from ..._binding import Binding
+from ..._check import Unchecked
+from ..._dispatch import Choice, Dispatcher, Served
+from ..._errors import EngineError, one_line
+from ..._machine import has_own_memory, torch_memory_errors, with_index
+from ..._parking import Parking
+from ..._precision import Precision
+from ..._router import Refusal
+from ..._store import Store
+from ..._unet.architecture import Architecture, Upsampling
+from ..._unet.call import Call, Outputs
+from ..._unet.model import Model, read_module
+from ..._unet.reference import Reference
+from ..._weights.lazy import Weights
+from .._report import as_reason
+from .._watch import LayerWatch, WeightWatch
+from .hints import Hints, taken_as_encoded
+from .host import Host
+
+MakeCall = Callable[[Architecture], Call]
+
+_OFF_THE_DEVICE = "the WebUI keeps the model off the GPU to save memory, as with --lowvram"
+_MOST_CHANGES_IN_A_PASS = 2
+
+
+class _Changed(Exception):
+    """The result of the call under way is not that of the module as it now is."""
+
+
+class LiveModel:
+    """It does not keep its module alive: a host drops a ControlNet without a word."""
+
+    def __init__(self, module: torch.nn.Module, host: Host, store: Store, name: str | None) -> None:
+        self._module = weakref.ref(module)
+        self._host = host
+        self.is_being_checked = False
+        self.hints = Hints()
+        model = read_module(module, name)
+        upsampling = Upsampling.CROP_FIRST if model.architecture.is_controlnet else host.upsampling
+        self._parking = Parking(host.device, self._moving_weights)
+        self.binding = Binding(model, host.device, "auto", upsampling, self._reference, self._parking)
+        self.dispatcher = Dispatcher(self.binding, store)
+        self._layers: LayerWatch | None = None
+        self._layer_obstacle: str | None = None
+        self._loras: Hashable = None
+        self._weights: WeightWatch | None = WeightWatch(model.weights.values())
+        self._is_new_job = True
+        self._changes_in_job = 0
+        self._is_on_device = False
+        self._was_clear = False
+
+    @property
+    def module(self) -> torch.nn.Module:
+        module = self._module()
+        assert module is not None
+        return module
+
+    def begin_job(self) -> None:
+        self.dispatcher.begin_job()
+        self._is_new_job, self._changes_in_job = True, 0
+        if self._layer_obstacle == _OFF_THE_DEVICE:
+            self._layers = None
+
+    def end_pass(self) -> None:
+        self.hints.clear()
+        self.binding.trim()
+
+    def let_go(self) -> None:
+        """The host is about to replace parameters, and the old ones must not stay on the GPU for our sake."""
+        self.binding.leave_the_gpu()
+        model = self.binding.model
+        self.binding.set_weights(Model(model.architecture, Weights({}, {}.__getitem__), model.name))
+        self._layers = self._weights = None
+        self._was_clear = False
+
+    def serve(self, make_call: MakeCall, choice: Choice) -> Served | Refusal:
+        """On a GPU the look for changes would be a good part of a step, so it runs while the engine does."""
+        architecture = self.binding.model.architecture
+        if self.is_likely_clear() and has_own_memory(self.binding.device):
+            with contextlib.suppress(_Changed):
+                return self.dispatcher.run(make_call(architecture), choice, self._look_for_changes)
+        reason = self.obstacle()
+        if choice.only_faster and self._changes_in_job > _MOST_CHANGES_IN_A_PASS:
+            reason = reason or "the weights change or move from step to step, which is quicker on PyTorch"
+        self._was_clear = reason is None
+        return Refusal(reason) if reason else self.dispatcher.run(make_call(architecture), choice)
+
+    def is_likely_clear(self) -> bool:
+        return self._was_clear and not self._is_new_job
+
+    def obstacle(self) -> str | None:
+        """Why no engine may run now. When there is no such reason, the engine has the wanted weights."""
+        if reason := self._host.obstacle():
+            return reason
+        if self._layers_changed():
+            self._loras, self._layer_obstacle = self._host.wanted_loras(), self._audit()
+            self._layers = LayerWatch(self.module, self._host.audit.tables(self.module))
+        if self._layer_obstacle:
+            return self._layer_obstacle
+
+        weights = self._weights
+        assert weights is not None
+        if weights.changed() or (self._is_new_job and weights.changed_quietly()):
+            self._take_weights(self.binding.model)
+        elif self._is_new_job:
+            self._is_on_device = self._are_on_device(self.binding.model.weights.values())
+        self._is_new_job = False
+        return None if self._is_on_device else _OFF_THE_DEVICE
+
+    def _layers_changed(self) -> bool:
+        return self._layers is None or self._loras != self._host.wanted_loras() or self._layers.changed()
+
+    def _look_for_changes(self) -> None:
+        if self._host.obstacle() or self._layers_changed() or not self._weights or self._weights.changed():
+            raise _Changed
+
+    @contextlib.contextmanager
+    def _moving_weights(self) -> Iterator[None]:
+        """Our own moves are no news to the watch, and must not hide anyone else's."""
+        is_news = not self._weights or self._weights.changed() or self._weights.changed_quietly()
+        yield
+        if not is_news:
+            self._weights = WeightWatch(self.binding.model.weights.values())
+
+    def _audit(self) -> str | None:
+        module, known = self.module, self.binding.model
+        if reason := self._host.audit.obstacle(module):
+            return reason
+        if layers := self._host.unmerged_layers(module):
+            # On the CPU an older torch cannot multiply fp16, and a host takes that failure for a merge.
+            if not self._are_on_device(module.parameters()):
+                return _OFF_THE_DEVICE
+            self.binding.give_way()
+            self._host.merge_loras(layers)
+        try:
+            model = read_module(module, known.name)
+        except EngineError as error:
+            return as_reason(error)
+        if model.architecture != known.architecture:
+            return "the model's layers have changed since it was loaded"
+        if layers or not self._weights or not self._weights.covers(model.weights.values()):
+            self._take_weights(model)
+        return None
+
+    def _take_weights(self, model: Model) -> None:
+        self.binding.set_weights(model)
+        self.hints.clear()
+        self._weights = WeightWatch(model.weights.values())
+        self._is_on_device = self._are_on_device(model.weights.values())
+        self._changes_in_job += not self._is_new_job
+
+    def _are_on_device(self, tensors: Iterable[torch.Tensor]) -> bool:
+        return all(with_index(x.device) == self.binding.device or self._parking.holds(x) for x in tensors)
+
+    def _reference(self, model: Model, _device: torch.device, _precision: Precision) -> Reference:
+        if reason := self.obstacle():
+            raise Unchecked(reason)
+        host, module = self._host, self.module
+
+        def run(call: Call) -> Outputs:
+            with self._on_pytorch():
+                return host.run_as_in_a_job(module, call)
+
+        def run_widened(call: Call) -> Outputs:
+            with self._on_pytorch(), host.in_fp32(module):
+                return host.run(module, call)
+
+        name = "ControlNet" if model.architecture.is_controlnet else "UNet"
+        return Reference(f"the WebUI's {name}", host.precision().dtype, run, run_widened)
+
+    @contextlib.contextmanager
+    def _on_pytorch(self) -> Iterator[None]:
+        self.is_being_checked = True
+        try:
+            with torch_memory_errors(), taken_as_encoded(self.module):
+                yield
+        except RuntimeError as error:
+            raise Unchecked(f"PyTorch could not run the model ({one_line(error, 120)})") from error
+        finally:
+            self.is_being_checked = False

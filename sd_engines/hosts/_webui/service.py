@@ -1,0 +1,160 @@
+"""Serves the tab and the routes from a WebUI's loaded models."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from modules import call_queue, extra_networks, processing, sd_models
+
+from ..._bench.measure import Result, race
+from ..._binding import Binding
+from ..._check import Unchecked
+from ..._engine import Engine
+from ..._errors import EngineError, one_line
+from ..._export import Request, export, rebuild
+from ..._progress import Progress
+from ..._unet.layouts import random_model
+from ..._unet.reference import Reference
+from . import dropdown
+from .adapter import Adapter
+
+
+class WebUIService:
+    def __init__(self, adapter: Adapter) -> None:
+        self.store = adapter.store
+        self._adapter = adapter
+        self._host = adapter.host
+
+    @property
+    def device(self) -> torch.device:
+        return self._host.device
+
+    def export(self, request: Request, progress: Progress) -> Engine:
+        with self._turn(progress, request.loras) as unet:
+            request = replace(request, precision=request.precision or self._host.precision())
+            binding = self._controlnets(unet)[0] if request.controlnet else unet
+            engine = export(binding, self.store, request, progress)
+        dropdown.refresh()
+        return engine
+
+    def rebuild(self, engine_id: str, progress: Progress) -> Engine:
+        old = self.store.get(engine_id)
+        key, baked_from = (
+            (old.recipe.architecture, old.baked_from) if isinstance(old, Engine) else (None, None)
+        )
+        with self._turn(progress, _tags_in(baked_from or "")) as unet:
+            binding = next((x for x in self._controlnets(unet) if x.model.architecture.key == key), unet)
+            engine = rebuild(binding, self.store, engine_id, progress)
+        dropdown.refresh(removed_id=None if self.store.find(engine_id) else engine_id)
+        return engine
+
+    def bench(self, progress: Progress) -> Result:
+        with self._turn(progress) as unet:
+            return race(unet, progress, precision=self._host.precision())
+
+    def remove(self, engine_id: str) -> None:
+        with self._adapter.lock:
+            for live in self._adapter.live.values():
+                live.dispatcher.forget(engine_id)
+            self.store.remove(engine_id)
+        dropdown.refresh(removed_id=engine_id)
+
+    def is_xl(self) -> bool:
+        return bool(getattr(sd_models.model_data.sd_model, "is_sdxl", False))
+
+    def is_switched_on(self) -> bool:
+        return dropdown.is_switched_on()
+
+    def problem(self) -> str | None:
+        return self._adapter.problem()
+
+    def last_picture(self) -> str | None:
+        if (picture := self._adapter.picture) is None:
+            return None
+        if not picture.report.infotext():
+            return 'The last picture ran without an engine, as the "SD Unet" setting asked.'
+        return f"The last picture {picture.report.summary()}."
+
+    @contextlib.contextmanager
+    def _turn(self, progress: Progress, loras: str = "") -> Iterator[Binding]:
+        """The selected checkpoint with just these LoRAs, once the jobs ahead in the queue are done."""
+        adapter = self._adapter
+        if problem := self.problem():
+            raise EngineError(problem)
+        progress.report(0, "Waiting for the WebUI's current job")
+        with call_queue.queue_lock:
+            progress.report(0.05, "Reading the checkpoint")
+            unet = self._selected_unet()
+            _activate(loras)
+            with adapter.lock, self._host.on_the_device():
+                live = adapter.live_for(unet)
+                for each in adapter.live.values():
+                    each.begin_job()
+                if (obstacle := live.obstacle()) and loras:  # it also has the host merge them
+                    raise EngineError(f"The LoRAs cannot be baked in, because {obstacle}.")
+                name = live.binding.model.name
+                live.binding.model = replace(live.binding.model, name=f"{name} {loras}" if loras else name)
+                try:
+                    yield live.binding
+                except BaseException:
+                    adapter.release()
+                    raise
+                live.binding.model = replace(live.binding.model, name=name)
+                for each in adapter.live.values():
+                    each.begin_job()
+                adapter.after_pass()
+
+    def _selected_unet(self) -> torch.nn.Module:
+        try:
+            self._host.load_selected()
+        except Exception as error:
+            raise EngineError(
+                f"The WebUI could not load a checkpoint: {one_line(error)}. "
+                "Select one that it can generate with."
+            ) from error
+        if (unet := self._host.loaded_unet()) is None:
+            raise EngineError(
+                "No checkpoint is loaded. Select one at the top of the page, then export again."
+            )
+        return unet
+
+    def _controlnets(self, unet: Binding) -> list[Binding]:
+        """Those that have run, and the usual one for this UNet. One that has no engine yet comes first."""
+        bindings = (live.binding for live in self._adapter.live.values())
+        exported = {engine.recipe.architecture for engine in self.store.engines()}
+        used = [binding for binding in bindings if binding.model.architecture.is_controlnet][::-1]
+        usual = Binding(
+            random_model(unet.model.architecture.controlnet()), self.device, reference_for=_none_yet
+        )
+        return [*sorted(used, key=lambda binding: binding.model.architecture.key in exported), usual]
+
+
+def _none_yet(*_: object) -> Reference:
+    raise Unchecked("no ControlNet has run with this checkpoint")
+
+
+def _tags_in(text: str) -> str:
+    return text[text.index("<") :] if "<" in text else ""
+
+
+def _activate(loras: str) -> None:
+    """As a job with this prompt would. A host only warns of a LoRA that it does not have."""
+    rest, wanted = extra_networks.parse_prompt(loras)
+    if rest.strip(" ,\n") or wanted.keys() - {"lora", "lyco"}:
+        raise EngineError(f"{loras!r} is not a list of LoRAs. Write them as in a prompt: <lora:name:0.7>")
+    tags = [tag for kind in wanted.values() for tag in kind]
+    for tag in tags:
+        try:
+            list(map(float, tag.positional[1:3]))
+        except ValueError:
+            raise EngineError(
+                f"A strength of the LoRA {tag.items[0]!r} is not a number, as 0.7 is."
+            ) from None
+    job = processing.StableDiffusionProcessingTxt2Img()
+    job.all_prompts = [loras]
+    extra_networks.activate(job, wanted)
+    known = getattr(sys.modules.get("networks"), "available_network_aliases", ())
+    if missing := [tag.items[0] for tag in tags if tag.items[0] not in known]:
+        raise EngineError(f"The WebUI has no LoRA {missing[0]!r}. Name it as the Lora tab's cards do.")

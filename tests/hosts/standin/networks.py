@@ -1,0 +1,49 @@
+"""The WebUI's way with LoRAs: each layer merges them when asked, and notes which ones it has."""
+
+import re
+from types import SimpleNamespace
+
+
+class Networks:
+    def __init__(self, loaded):
+        self.loaded = loaded
+        self.available = {}
+        """Each LoRA's change to the weights, by layer."""
+        self.cannot_multiply = lambda weight: False
+
+    def members(self):
+        return {
+            "loaded_networks": self.loaded,
+            "available_network_aliases": self.available,
+            "network_apply_weights": self._apply,
+        }
+
+    def use(self, prompt):
+        self.activate(None, self.parse_prompt(prompt)[1])
+
+    def parse_prompt(self, prompt):
+        pattern = re.compile(r"<lora:([^>]+)>")
+        tags = [SimpleNamespace(items=x.split(":"), positional=x.split(":")) for x in pattern.findall(prompt)]
+        return pattern.sub("", prompt), {"lora": tags}
+
+    def activate(self, _job, wanted):
+        self.loaded[:] = [
+            SimpleNamespace(
+                name=name,
+                te_multiplier=1,
+                unet_multiplier=float(x),
+                dyn_dim=None,
+                modules=self.available[name],
+            )
+            for name, x in (tag.items for tag in wanted["lora"])
+            if name in self.available
+        ]
+
+    def _apply(self, layer):
+        vars(layer).setdefault("network_weights_backup", layer.weight.clone())
+        layer.weight.copy_(layer.network_weights_backup)
+        for lora in self.loaded:
+            # Like the WebUI, it takes a failure for a merge.
+            if layer.network_layer_name in lora.modules and not self.cannot_multiply(layer.weight):
+                layer.weight += lora.unet_multiplier * lora.modules[layer.network_layer_name]
+        layer.network_current_names = tuple((x.name, 1, x.unet_multiplier, None) for x in self.loaded)
