@@ -33,5 +33,7 @@ class WeightInput:
         """On the sources' device. Unless it is interleaved, this takes no memory."""
         sources = [tensors[name] for name in self.sources]
         if self.form == "interleaved":
+            if len({x.dtype for x in sources}) > 1:  # a LoRA changed some, and torch does not promote fp8
+                sources = [x.float() for x in sources]
             return torch.cat([x.detach().unflatten(0, (self.groups, -1)) for x in sources], 1).flatten(0, 1)
         return sources[0].detach().permute(0, 2, 3, 1) if self.form else sources[0]
