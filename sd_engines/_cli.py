@@ -75,6 +75,13 @@ def _parser() -> argparse.ArgumentParser:
     ):
         weights.add_argument(f"--{flag}", dest="weights", action="store_const", const=mode, help=summary)
     export.set_defaults(weights="inputs")
+    export.add_argument(
+        "--lora",
+        dest="loras",
+        action="append",
+        metavar="FILE[:STRENGTH]",
+        help="with --bake, merge a LoRA first (default strength: 1); may be repeated",
+    )
     _add_runtime_flags(export)
     place = export.add_mutually_exclusive_group()
     place.add_argument("--device", help=_DEVICE_HELP)

@@ -15,6 +15,7 @@ from ._engine import Engine, WeightMode
 from ._errors import EngineError
 from ._export import Request, export, export_for_gpu
 from ._listing import COLUMNS, to_json, to_row, verdict
+from ._lora import parse_lora, with_loras
 from ._machine import default_device, with_index
 from ._presets import CUSTOM, Preset
 from ._profiles import Profile
@@ -33,6 +34,7 @@ def export_command(
     backend: str,
     precision: str,
     weights: str,
+    loras: list[str] | None,
     device: str | None,
     gpu_arch: int | None,
     store: str | None,
@@ -41,7 +43,12 @@ def export_command(
 ) -> int:
     engines = Store(store)
     request = Request.parse(engines, preset, backend=backend, precision=precision, weights=weights)
-    unet = read_model(model)
+    if loras and request.weights is not WeightMode.BAKED:
+        raise EngineError(
+            "--lora goes with --bake: a shared engine needs no export for a LoRA, as it takes any weights "
+            "when it loads. Leave out --lora, or add --bake for an engine that serves only this mix."
+        )
+    unet = with_loras(read_model(model), list(map(parse_lora, loras or ())))
     axes = {"batch": "batch", "height": "height_px", "width": "width_px", "tokens": "tokens"}
     if changes := {axes[flag]: values for flag, values in ranges.items() if values}:
         base = request.preset.profile_for(unet.architecture.is_xl)

@@ -11,6 +11,7 @@ from ._binding import Binding
 from ._dispatch import Choice, Dispatcher
 from ._errors import EngineError, NotFinite
 from ._export import Request, export
+from ._lora import Loras, with_loras
 from ._precision import Precision
 from ._presets import CUSTOM, DEFAULT, Preset
 from ._profiles import CallShape
@@ -29,19 +30,22 @@ def load_unet(
     backend: str = "auto",
     store: str | os.PathLike[str] | None = None,
     precision: str = "auto",
+    loras: Loras = (),
 ) -> "UNet":
     """Opens the UNet of a `.safetensors` checkpoint, a diffusers folder, or a mapping of names to tensors.
 
     Every call runs on an engine from `store`, on the device of its latent, or raises `EngineError`.
     A call that fits no engine first exports one that does. `precision="auto"` is fp32 on a CPU and
     fp16 on a GPU, where it moves on to fp32 if fp16 overflows.
+
+    `loras` are (source, strength) pairs. A source is a file, a PEFT adapter's folder or a mapping.
     """
     backend_names(backend)
     chosen = Precision.parse(precision)
     model = read_model(source)
     if model.architecture.is_controlnet:
         raise EngineError(f"This is an {model.architecture.family}, not a UNet. Pass a checkpoint.")
-    return UNet(model, backend, Store(store), chosen)
+    return UNet(with_loras(model, loras), backend, Store(store), chosen)
 
 
 class UNet:
@@ -82,7 +86,7 @@ class UNet:
             self._overflows_fp16 = True
             return noise
 
-    def set_weights(self, source: Source) -> None:
+    def set_weights(self, source: Source, loras: Loras = ()) -> None:
         """Changes to other weights of the same architecture. No engine is built again."""
         ours = self._model.architecture
         model = read_model(source, like=ours)
@@ -92,6 +96,7 @@ class UNet:
                 f"These {model.architecture.family} weights are of another architecture than the loaded "
                 f"{ours.family} UNet, whose weights stay: {difference}. Open them with load_unet."
             )
+        model = with_loras(model, loras)
         with self._lock:
             self._model, self._overflows_fp16 = model, False
             if self._dispatcher is not None:

@@ -1,6 +1,7 @@
 """How diffusers names and configures the same UNet."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ _RES_BLOCK_LAYERS = {
     "conv2": "out_layers.3",
     "conv_shortcut": "skip_connection",
 }
+_GROUPS = {ResBlock: "resnets", Transformer: "attentions", Downsample: "downsamplers", Upsample: "upsamplers"}
 _INNER_LAYER = re.compile(
     r"(?:(down|up)_blocks\.(\d+)|mid_block)\.(resnets|attentions|downsamplers|upsamplers)\.(\d+)\.(.+)"
 )
@@ -92,6 +94,29 @@ def checkpoint_names(names: Collection[str]) -> dict[str, str]:
         new = translate(name)
         translated[name if new in translated else new] = name  # a clash surfaces as an unexpected tensor
     return translated
+
+
+def diffusers_layers(architecture: Architecture) -> dict[str, str]:
+    """Maps diffusers' name for each layer to a checkpoint's, with no tensors of diffusers' to go by."""
+    names = dict(_OUTER_LAYERS)
+    inner: dict[str, list[str]] = {}
+    for name in architecture.weight_shapes:
+        if match := re.fullmatch(r"(middle_block\.\d+|\w+_blocks\.\d+\.\d+)\.(.+)\.weight", name):
+            inner.setdefault(match[1], []).append(match[2])
+    renamed = {ours: theirs for theirs, ours in _RES_BLOCK_LAYERS.items()} | {"op": "conv"}
+    for side, blocks in (
+        ("down_blocks.{}", architecture.encoder),
+        ("mid_block", (architecture.middle,)),
+        ("up_blocks.{}", architecture.decoder),
+    ):
+        level, counts = 0, Counter[str]()
+        for layer in (layer for block in blocks for layer in block):
+            group = f"{side.format(level)}.{_GROUPS[type(layer)]}"
+            for part in inner[layer.name]:
+                names[f"{group}.{counts[group]}.{renamed.get(part, part)}"] = f"{layer.name}.{part}"
+            counts[group] += 1
+            level += isinstance(layer, Downsample | Upsample)
+    return {theirs: ours for theirs, ours in names.items() if f"{ours}.weight" in architecture.weight_shapes}
 
 
 def hints_from_config(config: Mapping[str, Any]) -> Hints:
