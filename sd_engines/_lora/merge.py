@@ -46,7 +46,8 @@ def with_loras(model: Model, loras: Loras) -> Model:
             weight = change.applied(weight, strength)
         return weight.float().contiguous().to(base.device)
 
-    return replace(model, weights=Weights(model.weights.shapes, read), name=" + ".join(labels))
+    weights = Weights(model.weights.shapes, read, are_mapped=model.weights.are_mapped)
+    return replace(model, weights=weights, name=" + ".join(labels))
 
 
 def _require_pairs(loras: Loras) -> None:

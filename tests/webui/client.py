@@ -1,6 +1,8 @@
 """A running WebUI, as its HTTP API shows it."""
 
 import json
+import math
+from collections import Counter
 
 import requests
 
@@ -38,7 +40,26 @@ class WebUI:
         """Run a job with "SD Unet" set to `unet`, or left as it is if that is None."""
         route = "/sdapi/v1/img2img" if "init_images" in request else "/sdapi/v1/txt2img"
         settings = request["override_settings"] | ({"sd_unet": unet} if unet else {})
-        return Result.from_response(self.call("POST", route, request | {"override_settings": settings}))
+        before = Counter(self.call("GET", "/counts"))
+        response = self.call("POST", route, request | {"override_settings": settings})
+        return Result.from_response(response, Counter(self.call("GET", "/counts")) - before)
+
+    def plot(self, request, axes):
+        """The cells of an X/Y/Z plot, with X changing fastest. `axes` has the values of each by its name."""
+        scripts = self.call("GET", "/sdapi/v1/script-info")
+        plot = next(each for each in scripts if each["name"] == "x/y/z plot" and not each["is_img2img"])
+        names, arguments = plot["args"][0]["choices"], []
+        for name, values in axes.items():
+            arguments += [names.index(name), ", ".join(values), values]
+        arguments += [False, True, False, False, False, False, False, 0, False]  # no legend, and every cell
+        response = self.call(
+            "POST", "/sdapi/v1/txt2img", request | {"script_name": plot["name"], "script_args": arguments}
+        )
+        count, infotexts = math.prod(map(len, axes.values())), json.loads(response["info"])["infotexts"]
+        return [
+            Result.of([x], text)
+            for x, text in zip(response["images"][-count:], infotexts[-count:], strict=True)
+        ]
 
     def reference(self, request):
         """The WebUI's own picture. It is made once, so asking again leaves the WebUI's state alone."""

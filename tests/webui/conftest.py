@@ -2,7 +2,7 @@
 
 SD_WEBUI_DIR             the WebUI's folder; this extension's `install.py` must have run in it
 SD_WEBUI_PYTHON          its Python, if that is not in its `venv` folder
-SD_WEBUI_CONTROLNET_DIR  a checkout of sd-webui-controlnet; without it the ControlNet test skips
+SD_WEBUI_CONTROLNET_DIR  a checkout of sd-webui-controlnet; without it the ControlNet tests skip
 """
 
 import os
@@ -41,6 +41,12 @@ def webui(shared_webui):
     for engine in shared_webui.engines():
         if engine["id"] not in ids_before:
             shared_webui.delete(engine)
+
+
+@pytest.fixture
+def controlnet(installation):
+    if not installation.controlnet_dir:
+        pytest.skip("SD_WEBUI_CONTROLNET_DIR does not name sd-webui-controlnet")
 
 
 @pytest.fixture

@@ -50,7 +50,9 @@ class Installation:
 
     def small_models(self):
         """The folder of test models, made once for each version of the script that writes them."""
-        digest = hashlib.sha256(MODEL_SCRIPT.read_bytes()).hexdigest()[:12]
+        digest = hashlib.sha256(
+            b"".join(map(Path.read_bytes, sorted(MODEL_SCRIPT.parent.glob("small_*.py"))))
+        ).hexdigest()[:12]
         folder = Path(tempfile.gettempdir()) / f"sd-engines-test-models-{digest}"
         with FileLock(folder.with_suffix(".lock")):
             if not (folder / "complete").exists():
@@ -62,7 +64,7 @@ class Installation:
         """Fill an empty `--data-dir` with the test models, the settings and this checkout as an extension."""
         links = {f"models/{path.name}": path for path in self.small_models().iterdir() if path.is_dir()}
         links["extensions/sd-engines"] = CHECKOUT
-        links["extensions/faults"] = Path(__file__).with_name("faults")
+        links["extensions/tests"] = Path(__file__).with_name("extension")
         if controlnet and self.controlnet_dir:
             links["extensions/sd-webui-controlnet"] = self.controlnet_dir
         for name, target in links.items():

@@ -17,7 +17,7 @@ SDXL = "sdxl.safetensors"
 SDXL_REFINER = "sdxl-refiner.safetensors"
 LORA = "my lora v1.5"
 HYPERNETWORK = "small"
-CONTROL_MODEL = "adapter_sd15"
+LORA_KINDS = ("LoRA", "LoCon", "DoRA", "LoHa", "LoKr", "IA3", "full", "norm", "GLoRA", "OFT")
 
 PROMPT = "a lighthouse on a cliff"
 SMALL_PROFILE = {
@@ -54,6 +54,23 @@ def hires(scale=2, **fields):
         "denoising_strength": 0.8,
         **fields,
     }
+
+
+def with_loras(*loras):
+    return PROMPT + "".join(f"<lora:{lora}>" for lora in loras)
+
+
+def unit(**fields):
+    return {"enabled": True, "module": "canny", "model": "canny_sd15", "image": SOURCE_PICTURE} | fields
+
+
+def units(*each):
+    return {"alwayson_scripts": {"ControlNet": {"args": list(each)}}}
+
+
+def trick(name, prompt=""):
+    """One of those in `extension/scripts/sd_engines_tricks.py`."""
+    return {"alwayson_scripts": {"Tricks": {"args": [name, prompt]}}}
 
 
 def prompt_of(tokens):

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,22 +16,35 @@ INFOTEXT_FIELD = re.compile(r'(?:^|, )([^:,]+): ("(?:[^"\\]|\\.)*"|[^,]*)')
 @dataclass(frozen=True, eq=False)
 class Result:
     pixels: np.ndarray = field(repr=False)  # picture, height, width, colour
-    engines: frozenset[str]
-    fallback: str | None
+    fields: dict[str, str] = field(repr=False)
+    counts: Counter | None = None
+    """What the engines did during the job. A grid's cell has none of its own."""
 
     @classmethod
-    def from_response(cls, response):
-        info = json.loads(response["info"])
-        # A grid may come before the pictures, and control maps after them.
-        first = info["index_of_first_image"]
-        images = response["images"][first : first + len(info["all_seeds"])]
+    def of(cls, images, infotext, counts=None):
         pixels = np.stack([Image.open(io.BytesIO(base64.b64decode(image))) for image in images])
         fields = {
             key: json.loads(value) if value.startswith('"') else value
-            for key, value in INFOTEXT_FIELD.findall(info["infotexts"][first].splitlines()[-1])
+            for key, value in INFOTEXT_FIELD.findall(infotext.splitlines()[-1])
         }
-        engines = fields["Engine"].split(", ") if "Engine" in fields else ()
-        return cls(pixels.astype(int), frozenset(engines), fields.get("Engine fallback"))
+        return cls(pixels.astype(int), fields, counts)
+
+    @classmethod
+    def from_response(cls, response, counts):
+        info = json.loads(response["info"])
+        # A grid may come before the pictures, and control maps after them.
+        first = info["index_of_first_image"]
+        return cls.of(
+            response["images"][first : first + len(info["all_seeds"])], info["infotexts"][first], counts
+        )
+
+    @property
+    def engines(self):
+        return set(filter(None, self.fields.get("Engine", "").split(", ")))
+
+    @property
+    def fallback(self):
+        return self.fields.get("Engine fallback")
 
     def distance(self, other):
         """The largest difference in any pixel, out of 255."""

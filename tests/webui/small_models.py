@@ -14,6 +14,7 @@ from pathlib import Path
 from pydoc import locate
 
 import open_clip
+import small_extras as extras
 import torch
 import transformers
 import yaml
@@ -214,42 +215,20 @@ def write_checkpoint(path, model, unet_seed):
     path.with_suffix(".yaml").write_text(yaml.safe_dump({"model": model}))
 
 
-def lora(unet_config, rank=4):
-    """Changes the UNet's attention and nothing else, so an engine that ignores it gives the plain picture."""
-    weights = {}
-    for name, layer in build(unet_config).named_modules():
-        if name.endswith(("to_q", "to_v")):
-            key = "lora_unet_" + name.replace(".", "_")
-            weights[f"{key}.lora_down.weight"] = torch.randn(rank, layer.in_features) / layer.in_features**0.5
-            weights[f"{key}.lora_up.weight"] = torch.randn(layer.out_features, rank) / rank
-    return weights
+def unet_config(model):
+    return model["params"].get("unet_config") or model["params"]["network_config"]
 
 
-def hypernetwork():
-    def layer():
-        return torch.nn.ModuleDict({"linear": torch.nn.Sequential(torch.nn.Linear(CLIP_WIDTH, CLIP_WIDTH))})
-
-    return {"layer_structure": [1, 1], CLIP_WIDTH: (dict(layer().state_dict()), dict(layer().state_dict()))}
-
-
-def t2i_adapter():
-    """A control model for sd-webui-controlnet, which takes an adapter at any width, a ControlNet only at 320.
-
-    Both kinds run through the same replacement of the UNet's `forward`.
-    """
-    convolutions = {"conv_in": (WIDTH, 3 * 8 * 8, 3, 3)}
-    previous = WIDTH
-    for index, channels in enumerate(WIDTH * factor for factor in (1, 1, 2, 2, 4, 4, 4, 4)):
-        if channels != previous:
-            convolutions[f"body.{index}.in_conv"] = (channels, previous, 1, 1)
-        convolutions[f"body.{index}.block1"] = (channels, channels, 3, 3)
-        convolutions[f"body.{index}.block2"] = (channels, channels, 1, 1)
-        previous = channels
-    weights = {}
-    for name, shape in convolutions.items():
-        weights[f"{name}.weight"] = random_like("weight", torch.Size(shape))
-        weights[f"{name}.bias"] = torch.zeros(shape[0])
-    return weights
+def write_loras(folder, sd1_config, sdxl_config):
+    model = build(sd1_config)
+    loras = {kind: extras.lora(model, kind) for kind in extras.KINDS} | {
+        "my lora v1.5": extras.lora(model),
+        "text": extras.with_text_encoder(extras.lora(model), CLIP_WIDTH),
+        "stray": extras.with_a_stray_layer(extras.lora(model)),
+        "xl": extras.lora(build(sdxl_config)),
+    }
+    for name, weights in loras.items():
+        save(folder / f"{name}.safetensors", weights)
 
 
 def save(path, weights):
@@ -274,9 +253,21 @@ def main(webui_dir, out_dir):
     }
     for seed, (name, model) in enumerate(checkpoints.items(), start=1):
         write_checkpoint(out_dir / "Stable-diffusion" / name, model, seed)
-    save(out_dir / "Lora" / "my lora v1.5.safetensors", lora(sd1(clip)["params"]["unet_config"]))
-    save(out_dir / "hypernetworks" / "small.pt", hypernetwork())
-    save(out_dir / "ControlNet" / "adapter_sd15.safetensors", t2i_adapter())
+    write_loras(out_dir / "Lora", *(unet_config(checkpoints[f"{x}.safetensors"]) for x in ("sd1", "sdxl")))
+    save(out_dir / "hypernetworks" / "small.pt", extras.hypernetwork(CLIP_WIDTH))
+    controlled = {
+        "canny_sd15": "sd1",
+        "other_sd15": "sd1",
+        "other_sd15_shuffle": "sd1",
+        "canny_sd21": "sd2-v",
+        "canny_xl": "sdxl",
+    }
+    for seed, (name, checkpoint) in enumerate(controlled.items(), start=100):
+        weights = random_weights(unet_config(checkpoints[f"{checkpoint}.safetensors"]), "", seed)
+        weights = extras.controlnet({name[1:]: tensor for name, tensor in weights.items()})
+        save(out_dir / "ControlNet" / f"{name}.safetensors", weights)
+    save(out_dir / "ControlNet" / "adapter_sd15.safetensors", extras.t2i_adapter(WIDTH))
+    save(out_dir / "ControlNet" / "adapter_xl.safetensors", extras.t2i_adapter(WIDTH, patch_side=16))
 
 
 if __name__ == "__main__":

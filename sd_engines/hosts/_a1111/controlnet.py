@@ -40,9 +40,11 @@ def behind_patch(layer: torch.nn.Module, patch: Any) -> list[object]:
     return [patch]
 
 
-def run_with_units(adapter: "Adapter", unet: Any, x: torch.Tensor, timesteps: Any, **kwargs: Any) -> Any:
+def run_with_units(
+    adapter: "Adapter", unet: Any, x: torch.Tensor, timesteps: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     stand_in = _StandIn(unet, adapter.live_for(unet).binding.model.architecture, timesteps, adapter.run_unet)
-    return unet.forward.__func__(stand_in, x, timesteps, **kwargs)
+    return unet.forward.__func__(stand_in, x, timesteps, *args, **kwargs)
 
 
 def _name_in_hook(function: Any) -> str | None:

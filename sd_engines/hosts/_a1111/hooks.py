@@ -39,7 +39,7 @@ def _patched_in_adapter() -> Adapter:
         return original(unet, *args, **kwargs) if noise is None else noise
 
     def call(original: Callable[..., Any], unet: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        has_units = controlnet.is_its_forward(vars(unet).get("forward")) and len(args) == 2
+        has_units = controlnet.is_its_forward(vars(unet).get("forward"))
         if has_units and not (unet._forward_hooks or unet._forward_pre_hooks) and adapter.may_serve(unet):
             return controlnet.run_with_units(adapter, unet, *args, **kwargs)
         return original(unet, *args, **kwargs)

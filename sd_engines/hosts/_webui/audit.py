@@ -83,10 +83,10 @@ class Audit:
             if layer is not module:  # the root's hooks run around an engine as they do around PyTorch
                 yield from self._files_of(*layer._forward_pre_hooks.values(), *layer._forward_hooks.values())
         for cls in _classes(module):
-            yield getattr(sys.modules.get(cls.__module__), "__file__", None) or cls.__module__
             for name, member in vars(cls).items():
                 if name.endswith(("forward", "__call__")):
                     yield from self._files_of(member)
+            yield getattr(sys.modules.get(cls.__module__), "__file__", None) or cls.__module__
         for code in _defining_modules(module):
             yield from self._files_of(*(getattr(code, name, None) for name in _FUNCTIONS_OF_LAYERS))
             yield from self._files_of(getattr(code, "th", torch).cat)  # joins the skip tensors

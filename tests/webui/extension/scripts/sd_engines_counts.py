@@ -1,0 +1,44 @@
+"""Counts what the engines really did, for `GET /counts`: an infotext is only the extension's own word."""
+
+import collections
+import functools
+
+from modules import script_callbacks
+
+counts = collections.Counter()
+
+
+def count(owner, name, key):
+    original = getattr(owner, name)
+
+    def counted(self, *args, **kwargs):
+        result = original(self, *args, **kwargs)
+        counts[key(result)] += 1
+        return result
+
+    setattr(owner, name, counted)
+
+
+def is_new(encoded):
+    was_seen, encoded.was_seen = hasattr(encoded, "was_seen"), True
+    return "hints reused" if was_seen else "hints encoded"
+
+
+@functools.cache
+def inject():
+    from sd_engines.hosts._webui.hints import Hints
+    from sd_engines.ort_backend._backend import OrtBackend
+    from sd_engines.ort_backend._runner import OrtRunner
+
+    count(OrtBackend, "build", lambda _: "builds")
+    count(OrtRunner, "bind", lambda _: "binds")
+    count(OrtRunner, "run", lambda outputs: "unet" if len(outputs) == 1 else "controlnet")
+    count(Hints, "encode", is_new)
+
+
+def add_route(_demo, app):
+    inject()
+    app.add_api_route("/counts", lambda: dict(counts))
+
+
+script_callbacks.on_app_started(add_route)

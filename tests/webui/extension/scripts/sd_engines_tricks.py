@@ -1,0 +1,83 @@
+"""Does what other extensions do to a job, when its `alwayson_scripts` ask for it."""
+
+import copy
+import sys
+
+import gradio as gr
+import torch
+from modules import processing, script_callbacks, scripts, shared
+
+
+class Motion(torch.nn.Module):
+    """Mixes the pictures of a batch, as an animation's layers do."""
+
+    def forward(self, x):
+        return x + x.roll(1, 0) / 2
+
+
+class Tricks(scripts.Script):
+    def title(self):
+        return "Tricks"
+
+    def show(self, _is_img2img):
+        return scripts.AlwaysVisible
+
+    def ui(self, _is_img2img):
+        return [gr.Textbox(visible=False), gr.Textbox(visible=False)]
+
+    def process_batch(self, _job, trick, _prompt, **_):
+        self.undo = getattr(self, trick)() if trick and trick != "detail" else None
+
+    def postprocess_batch(self, *_, **__):
+        if self.undo:
+            self.undo()
+
+    def postprocess_image(self, job, result, trick, prompt):
+        """Another pass over the picture, with no scripts and its own LoRAs. Its infotext joins the job's."""
+        if trick != "detail":
+            return
+        detail = processing.StableDiffusionProcessingImg2Img(
+            init_images=[result.image],
+            **{
+                name: getattr(job, name)
+                for name in ("sampler_name", "scheduler", "steps", "seed", "width", "height")
+            },
+            prompt=prompt,
+            denoising_strength=0.8,
+            do_not_save_samples=True,
+            do_not_save_grid=True,
+        )
+        result.image = processing.process_images(detail).images[0]
+        job.extra_generation_params |= {f"Detail {x}": y for x, y in detail.extra_generation_params.items()}
+
+    def motion(self):
+        block = unet().input_blocks[1]
+        block.append(Motion())
+        return lambda: block.pop(-1)
+
+    def skips(self):
+        """Scales the skip tensors, as FreeU does."""
+        joiner = sys.modules[type(unet()).__module__].th
+        cat = joiner.cat
+        joiner.cat = lambda tensors, **options: cat([tensors[0], tensors[1] / 2], **options)
+        return lambda: delattr(joiner, "cat")
+
+    def blocks(self):
+        """Leaves a LoRA out of the input blocks."""
+        loaded = sys.modules["networks"].loaded_networks
+        lora = loaded[0] = copy.copy(loaded[0])
+        lora.name += " by blocks"
+        lora.modules = {name: module for name, module in lora.modules.items() if "input_blocks" not in name}
+
+    def steps(self):
+        """Turns a LoRA down at each step."""
+
+        def turn_down(step):
+            sys.modules["networks"].loaded_networks[0].unet_multiplier = 1 - step.denoiser.step
+
+        script_callbacks.on_cfg_denoiser(turn_down)
+        return lambda: script_callbacks.remove_callbacks_for_function(turn_down)
+
+
+def unet():
+    return shared.sd_model.model.diffusion_model
