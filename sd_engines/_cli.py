@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     export = command("export", "Build an engine for a model's architecture, and check it against PyTorch.")
-    export.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    export.add_argument("model", metavar="MODEL", help=f"{_MODEL_HELP}; or a ControlNet in either form")
     export.add_argument(
         "--preset", metavar="NAME", help='such as "Static 512" or hires-2x (default: Default)'
     )
@@ -127,6 +127,15 @@ def _parser() -> argparse.ArgumentParser:
         choices=("default", "reduce-overhead", "max-autotune"),
         help="torch.compile's (default: reduce-overhead on a GPU)",
     )
+    bench.add_argument("--loras", type=_count, metavar="N", help="also time a switch to N stacked LoRAs")
+    bench.add_argument(
+        "--switches",
+        type=_count,
+        default=50,
+        metavar="N",
+        help="with --loras, to look for drift (default: 50)",
+    )
+    bench.add_argument("--controlnet", action="store_true", help="also time a step with one ControlNet unit")
     _add_runtime_flags(bench)
     bench.add_argument("--device", help=_DEVICE_HELP)
 

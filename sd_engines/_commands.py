@@ -8,6 +8,7 @@ import torch
 from ._backends import BACKENDS
 from ._bench import report
 from ._bench.entrants import line_up, named
+from ._bench.extras import Extras
 from ._bench.host import DiffusersHost
 from ._bench.measure import profile_for, race
 from ._binding import Binding
@@ -124,6 +125,9 @@ def bench_command(
     rounds: int | None,
     contenders: list[str] | None,
     compile_mode: str | None,
+    loras: int | None,
+    switches: int,
+    controlnet: bool,
     backend: str,
     precision: str,
     device: str | None,
@@ -136,10 +140,17 @@ def bench_command(
     if layout not in LAYOUTS:
         raise EngineError(f"There is no layout {layout!r}. Use one of: {', '.join(LAYOUTS)}.")
     unet = random_model(LAYOUTS[layout].architecture()) if model is None else read_model(model)
+    if unet.architecture.is_controlnet:
+        raise EngineError(
+            f"{model} is a ControlNet. Give a checkpoint, with --controlnet to time one beside it."
+        )
+    if (loras or controlnet) and entrants and all(x.weights in (None, WeightMode.BAKED) for x in entrants):
+        raise EngineError("--loras and --controlnet need an engine that is not baked. Add one, such as ort.")
 
     with shown_progress() as progress:
         progress.report(0, "Reading the weights")
         host = DiffusersHost(unet, _device(device), backend, request.precision)
+        extras = Extras(host, loras, switches, controlnet)
         result = race(
             host.binding,
             progress,
@@ -149,6 +160,7 @@ def bench_command(
             entrants=entrants or line_up(host.binding, backend),
             compile_mode=compile_mode,
             watch=host.watch,
+            sequel=extras.measure,
         )
     subject = model or f"{layout} with random weights"
     if not as_json:
@@ -160,9 +172,9 @@ def bench_command(
         reasons = dict.fromkeys(each.reason for each in result.skipped if each.entrant.backend)
         raise EngineError(f"There is no engine to time. {' '.join(reasons)}")
     if as_json:
-        print_json(report.to_json(subject, result))
+        print_json(report.to_json(subject, result) | extras.to_json())
     else:
-        print_table(report.engine_rows(result))
+        print_table(report.engine_rows(result) + extras.rows())
     return 0
 
 

@@ -55,7 +55,7 @@ def quick_race(binding, *names, progress=None, rounds=1):
 
 def little_reference(*_):
     """Quick to trace. No engine matches it."""
-    return Reference("sine", torch.float32, lambda call: call.latent.sin(), lambda call: call.latent.sin())
+    return Reference("sine", torch.float32, *[lambda call: [call.latent.sin()]] * 2)
 
 
 def test_everyone_races_and_the_released_keys_describe_the_first_engine(bench, engine_runs):
@@ -78,6 +78,16 @@ def test_everyone_races_and_the_released_keys_describe_the_first_engine(bench, e
     assert result["store_bytes"] < result["weight_bytes"] < baked["store_bytes"]
     assert (compiled["note"], result["goal"]) == ("Mode default, one graph.", None)
     assert {run["latent"].shape for run in engine_runs} == {(3, 4, 8, 9)}
+
+
+def test_a_switch_and_a_controlnet_are_timed_on_right_results(bench):
+    flags = ("--contenders", "ort", "--rounds", "1", "--loras", "2", "--switches", "3", "--controlnet")
+    data = json.loads(bench(*flags, "--json").out)
+    switch, controlled = data["switch"], data["controlnet"]
+    assert (switch["loras"], switch["switches"], switch["drift"]) == (2, 3, 0)
+    assert max(switch["error"], controlled["error"]) < 1e-4 < 1e-2 < switch["change"]
+    assert "With a ControlNet" in bench(*flags).out
+    assert "not baked" in bench("--contenders", "ort-baked", "--controlnet", status=2).err
 
 
 def test_the_table_has_the_chosen_contenders(bench):

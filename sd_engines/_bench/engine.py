@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -11,7 +12,7 @@ from .._backends import Runner
 from .._binding import Binding
 from .._check import machine
 from .._dispatch import Choice, Dispatcher, Served
-from .._engine import Engine
+from .._engine import Engine, WeightMode
 from .._errors import EngineError
 from .._export import Request, export
 from .._listing import verdict
@@ -25,6 +26,20 @@ from .result import Contender, EngineCosts
 from .track import Leg, Track
 
 
+class Loaded(NamedTuple):
+    """An engine that has just run its race."""
+
+    entrant: Entrant
+    engine: Engine
+    store: Store
+    request: Request
+    track: Track
+    steps: "ClockedSteps"
+
+
+Sequel = Callable[[Loaded, Progress], None]
+
+
 def race_engine(
     track: Track,
     entrant: Entrant,
@@ -32,7 +47,9 @@ def race_engine(
     call: Call,
     watch: Callable[[], object],
     progress: Progress,
+    sequel: Sequel | None = None,
 ) -> Contender:
+    """`sequel` gets an engine that takes any weights, before that is unloaded."""
     binding, device = track.binding, track.binding.device
     before = settled_bytes(device)
     with tempfile.TemporaryDirectory() as folder:
@@ -43,15 +60,21 @@ def race_engine(
             )
             if engine.status == "failed":
                 raise EngineError(verdict(engine))
-            steps = _ClockedSteps(binding, store, engine, call, watch)
+            steps = ClockedSteps(binding, store, engine, call, watch)
             binding.runner(engine)  # loading is no part of a step
             contender = track.run(entrant, steps.take, before, progress)
             loaded = settled_bytes(device)
             store_bytes = sum(path.stat().st_size for path in store.root.rglob("*") if path.is_file())
+            # The first of the steps were not timed ones.
+            routing, watching = (
+                steps.routing_seconds[-track.rounds :],
+                steps.watching_seconds[-track.rounds :],
+            )
+            most_bytes = peak_bytes()
+            if sequel and request.weights is not WeightMode.BAKED:
+                sequel(Loaded(entrant, engine, store, request, track, steps), progress)
         finally:
             binding.unload()
-    # The first of the steps were not timed ones.
-    routing, watching = (times[-track.rounds :] for times in (steps.routing_seconds, steps.watching_seconds))
     costs = EngineCosts(
         engine,
         machine(binding.backends[engine.recipe.backend], device),
@@ -60,12 +83,12 @@ def race_engine(
         store_bytes,
         loaded_bytes=loaded - before,
         unloaded_bytes=settled_bytes(device) - before,
-        peak_bytes=peak_bytes() - before if device.type == "cpu" else None,
+        peak_bytes=most_bytes - before if device.type == "cpu" else None,
     )
     return replace(contender, build_seconds=build_seconds, costs=costs)
 
 
-class _ClockedSteps(Dispatcher):
+class ClockedSteps(Dispatcher):
     """Clocks the runner and the watch, so that the rest of a step's time can be put down to routing."""
 
     def __init__(
@@ -73,18 +96,20 @@ class _ClockedSteps(Dispatcher):
     ) -> None:
         super().__init__(binding, store)
         self._choice = Choice(engine.recipe.precision, engine_id=engine.id)
-        self._call, self._watch = call, watch
+        self.call, self._watch = call, watch
+        self.latest: Outputs = ()
         self._runner_began = self._runner_ended = 0.0
         self.routing_seconds: list[float] = []
         self.watching_seconds: list[float] = []
 
-    def take(self) -> Outputs:
-        began, call = time.perf_counter(), self._call
+    def take(self, control: tuple[torch.Tensor, ...] = ()) -> Outputs:
+        began, call = time.perf_counter(), replace(self.call, control=control)
         Call.checked(self.binding.model.architecture, call.latent, call.timesteps, call.context, call.y)
         outcome = self.run(call, self._choice, self._watch_and_wait)
         if not isinstance(outcome, Served):
             raise EngineError(f"It would not be used: {outcome.reason}.")
         self.routing_seconds.append(time.perf_counter() - began - (self._runner_ended - self._runner_began))
+        self.latest = outcome.outputs
         return outcome.outputs
 
     def _runner(self, engine: Engine) -> Runner:

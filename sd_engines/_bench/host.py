@@ -1,5 +1,7 @@
 """diffusers' UNet in a WebUI's place, for a benchmark on the command line."""
 
+from collections.abc import Iterable
+
 import torch
 
 from .._binding import Binding
@@ -27,9 +29,21 @@ class DiffusersHost:
             module = diffusers_module(Model(model.architecture, copies), device, dtype)
         theirs = dict(module.named_parameters())
         tensors = {name: theirs[their_name] for name, their_name in checkpoint_names(theirs).items()}
-        self._layers, self._weights = LayerWatch(module), WeightWatch(theirs.values())
-        self.binding.set_weights(Model(model.architecture, Weights.of(tensors), model.name))
-        self.binding.reference_for = lambda *_: diffusers_reference(module)
+        self._source = model.weights
+        self._layers = LayerWatch(module)
+        self.reference = diffusers_reference(module)
+        self.binding.model = Model(model.architecture, Weights.of(tensors), model.name)
+        self.binding.reference_for = lambda *_: self.reference
+        self.take_weights()
+
+    def take_weights(self) -> None:
+        """What a WebUI's hook does on seeing that they have changed."""
+        self.binding.set_weights(self.binding.model)
+        self._weights = WeightWatch(self.binding.model.weights.values())
+
+    def restore(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.binding.model.weights[name].copy_(self._source[name])
 
     def watch(self) -> None:
         """Costs what a WebUI pays at each call. Nothing changes here, so nothing follows from it."""

@@ -16,7 +16,7 @@ from .._progress import Progress
 from .._unet.architecture import Architecture
 from .._unet.call import Call
 from .compiled import race_compiled
-from .engine import race_engine
+from .engine import Sequel, race_engine
 from .entrants import EAGER, Entrant, in_order, line_up
 from .hardware import Hardware, settled_bytes
 from .result import Contender, Result, Skipped
@@ -41,6 +41,7 @@ def race(
     entrants: Sequence[Entrant] | None = None,
     compile_mode: str | None = None,
     watch: Callable[[], object] = lambda: None,
+    sequel: Sequel | None = None,
 ) -> Result:
     """One contender is loaded at a time, and none at the end. No store is touched.
 
@@ -70,7 +71,7 @@ def race(
         if entrant.backend is None or entrant.weights is None:
             return race_compiled(track, reference, call, compile_mode, leg)
         request = Request(preset, entrant.backend, precision, entrant.weights)
-        return race_engine(track, entrant, request, call, watch, leg)
+        return race_engine(track, entrant, request, call, watch, leg, sequel)
 
     contenders, skipped, share = [], [], (1 - _START) / len(entrants)
     for index, entrant in enumerate(entrants):

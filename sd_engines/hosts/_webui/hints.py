@@ -23,10 +23,10 @@ class Hints:
             self._encoded.rotate(-1)  # they come in the same order again
             if known.dtype == hint.dtype and torch.equal(known, hint):
                 return encoded
-        encoded = controlnet.get_submodule("input_hint_block")(hint, None, None)
+        new: torch.Tensor = controlnet.get_submodule("input_hint_block")(hint, None, None)
         if len(self._encoded) < _MOST_HINTS:
-            self._encoded.append((hint.clone(), encoded))
-        return encoded
+            self._encoded.append((hint.clone(), new))
+        return new
 
     def clear(self) -> None:
         self._encoded.clear()

@@ -77,7 +77,8 @@ class LiveModel:
         """The host is about to replace parameters, and the old ones must not stay on the GPU for our sake."""
         self.binding.leave_the_gpu()
         model = self.binding.model
-        self.binding.set_weights(Model(model.architecture, Weights({}, {}.__getitem__), model.name))
+        nothing: dict[str, torch.Tensor] = {}
+        self.binding.set_weights(Model(model.architecture, Weights({}, nothing.__getitem__), model.name))
         self._layers = self._weights = None
         self._was_clear = False
 

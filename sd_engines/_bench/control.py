@@ -1,0 +1,42 @@
+"""Times a step with one ControlNet unit: both models on engines, against both on PyTorch."""
+
+from dataclasses import replace
+
+from .._dispatch import Choice, Dispatcher, Served
+from .._engine import WeightMode
+from .._errors import EngineError
+from .._export import export
+from .._progress import Progress
+from .._unet.call import Call, Outputs
+from .._unet.layouts import random_model
+from .engine import Loaded
+from .hardware import settled_bytes
+from .host import DiffusersHost
+from .result import Contender
+from .track import Leg
+
+
+def race_with_controlnet(unet: DiffusersHost, loaded: Loaded, progress: Progress) -> Contender:
+    """The hint is encoded on neither side, though a host without engines does that at every step."""
+    device, recipe, call = unet.binding.device, loaded.engine.recipe, loaded.steps.call
+    architecture = unet.binding.model.architecture.controlnet()
+    host = DiffusersHost(random_model(architecture), device, recipe.backend, recipe.precision)
+    own_call = replace(Call.example(architecture, call.shape, device), timesteps=call.timesteps)
+    dispatcher = Dispatcher(host.binding, loaded.store)
+
+    def eager() -> Outputs:
+        return unet.reference.run(replace(call, control=tuple(host.reference.run(own_call))))
+
+    def step() -> Outputs:
+        outcome = dispatcher.run(own_call, Choice(recipe.precision), host.watch)
+        if not isinstance(outcome, Served):
+            raise EngineError(f"The ControlNet's engine would not be used: {outcome.reason}.")
+        return loaded.steps.take(tuple(outcome.outputs))
+
+    try:
+        request = replace(loaded.request, weights=WeightMode.INPUTS)
+        export(host.binding, loaded.store, request, Leg(progress, 0, 0.4, "ControlNet"), check_at=call.shape)
+        track = replace(loaded.track, eager=eager, eager_noise=eager())
+        return track.run(loaded.entrant, step, settled_bytes(device), Leg(progress, 0, 1, "ControlNet"))
+    finally:
+        host.binding.unload()
