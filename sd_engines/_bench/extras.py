@@ -42,7 +42,7 @@ class Extras:
             rows += [
                 (
                     f"Switch to {switch.loras} LoRA{'s' * (switch.loras > 1)}",
-                    f"{switch.merge_seconds:.2f} s to merge, as a host does; {switch.bind_seconds:.2f} s to bind",
+                    f"{switch.merge_seconds:.2f} s for the host, {switch.bind_seconds:.2f} s to bind",
                 ),
                 (
                     f"With the next {STEPS_AFTER} steps",

@@ -44,7 +44,7 @@ def test_weight_schedule_and_modes(webui, engines):
     settings = [{}, {"weight": 0.5}, {"guidance_end": 0.1}, {"guidance_start": 0.1}]
     settings += [{"control_mode": f"{what} is more important"} for what in ("My prompt", "ControlNet")]
     settings += [{"model": "other_sd15_shuffle"}]  # its residuals are averaged over the picture
-    check_all_differ_on(engines, webui, *(job(steps=4, **units(unit(**x))) for x in settings), job(steps=4))
+    check_all_differ_on(engines, webui, *(job(steps=8, **units(unit(**x))) for x in settings), job(steps=8))
 
 
 def test_a_hint_is_encoded_once_for_each_unit(webui, engines):

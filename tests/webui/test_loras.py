@@ -67,7 +67,7 @@ def test_one_lora_under_two_checkpoints(webui, engine):
 def test_strengths_that_an_extension_sets_by_block_or_by_step(webui, engine):
     tricks = ("blocks", "steps", "")
     check_all_differ_on(
-        engine, webui, *(job(prompt=with_loras(f"{LORA}:1"), steps=4, **trick(x)) for x in tricks)
+        engine, webui, *(job(prompt=with_loras(f"{LORA}:1"), steps=8, **trick(x)) for x in tricks)
     )
 
 

@@ -70,13 +70,13 @@ class Tricks(scripts.Script):
         lora.modules = {name: module for name, module in lora.modules.items() if "input_blocks" not in name}
 
     def steps(self):
-        """Turns a LoRA down at each step."""
+        """Turns a LoRA round after the first step."""
 
-        def turn_down(step):
-            sys.modules["networks"].loaded_networks[0].unet_multiplier = 1 - step.denoiser.step
+        def turn(step):
+            sys.modules["networks"].loaded_networks[0].unet_multiplier = -1 if step.denoiser.step else 1
 
-        script_callbacks.on_cfg_denoiser(turn_down)
-        return lambda: script_callbacks.remove_callbacks_for_function(turn_down)
+        script_callbacks.on_cfg_denoiser(turn)
+        return lambda: script_callbacks.remove_callbacks_for_function(turn)
 
 
 def unet():
