@@ -15,6 +15,7 @@ from .._graphs.weight_inputs import WeightInput
 from .._machine import require_room
 from .._weights.lazy import Weights
 from ._filters import Filters, beside_placeholder, split_filters
+from ._packing import worth_packing
 from ._providers import Provider, open_probe, runtime_errors
 
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16}
@@ -43,11 +44,8 @@ class GraphFile:
         filters = {each.sources[0] for each in Filters(self.filters, self.device).copies(weights)}
         return filters | DeviceWeights(self.ports.weights, weights, self.device).copied_sources()
 
-    def convolutions(self) -> dict[WeightInput, Port]:
-        """The weights of the layers that run as convolutions."""
-        read = {name for node in self._graph.graph.node if node.op_type == "Conv" for name in node.input}
-        weights = self.ports.weights.items()
-        return {weight: port for weight, port in weights if port.name in read or port.axes[2:] == (3, 3)}
+    def worth_packing(self) -> dict[WeightInput, Port]:
+        return self.ports.weights if self._provider.kind == "directml" else worth_packing(self._graph)
 
     def empty_outputs(self, inputs: Tensors) -> Tensors:
         shape = shape_of_call(inputs)

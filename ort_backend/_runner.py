@@ -16,9 +16,9 @@ from .._graphs.ports import Port, Tensors
 from .._graphs.weight_inputs import WeightInput
 from .._machine import free_bytes, return_freed_memory
 from .._unet.call import Outputs
-from .._weights.fingerprint import Fingerprint
 from .._weights.lazy import Weights
 from ._graph_file import GraphFile
+from ._packing import checksum
 from ._providers import Provider, runtime_errors
 
 _ROOM_TO_PACK = 1.05
@@ -34,7 +34,7 @@ class OrtRunner:
         self._io: onnxruntime.IOBinding | None = None
         self._weights: DeviceWeights | None = None
         self._packed: str | None = None
-        """The fingerprint of the weights that the session has a copy of."""
+        """The checksum of the weights that the session has a copy of."""
 
     def copied(self, weights: Weights) -> Collection[str]:
         return self._file.copied(weights)
@@ -46,7 +46,7 @@ class OrtRunner:
             if file.is_baked:
                 self._session = self._session or file.open_session()
                 return
-            packable = file.ports.weights if self._provider.kind == "directml" else file.convolutions()
+            packable = file.worth_packing()
             if self._session is None or self._packed is not None:
                 self._pack(packable, weights)
             self._session = self._session or file.open_session()
@@ -86,15 +86,14 @@ class OrtRunner:
     def _pack(self, ports: Mapping[WeightInput, Port], weights: Weights) -> None:
         """Leaves a session with these weights as constants, or else none, for want of memory."""
         sources = weights.renamed({name: name for weight in ports for name in weight.sources})
-        fingerprint = Fingerprint(sources, self._file.ports.outputs[0].dtype).text
-        if fingerprint == self._packed:
+        if (wanted := checksum(sources)) == self._packed:
             return
         self.close()
         fitted = DeviceWeights(ports, sources, self._device)
         # The session copies them, and holds them twice while it reorders them.
         needed_bytes = 2 * sum(port.size_bytes for port in ports.values()) + fitted.copy_bytes()
         if self._provider.kind == "directml" or free_bytes(self._device) > _ROOM_TO_PACK * needed_bytes:
-            self._session, self._packed = self._file.open_packed(fitted.tensors()), fingerprint
+            self._session, self._packed = self._file.open_packed(fitted.tensors()), wanted
             del fitted
             return_freed_memory(self._device)
 

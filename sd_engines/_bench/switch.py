@@ -29,7 +29,7 @@ class Switch:
     """What the LoRAs did to the result, as a share of its largest value."""
     error: float
     checkpoint_bind_seconds: float
-    """Binding when every weight has changed."""
+    """Binding when every weight has changed, as the convolutions do under a LoCon too."""
     switches: int
     drift: float
     """The difference from the first result, once the first weights are back."""
