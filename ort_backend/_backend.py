@@ -7,11 +7,11 @@ import onnxruntime
 import torch
 
 from .._backends import Runner
-from .._engine import Engine, Recipe, WeightMode
+from .._engine import GRAPH_VERSION, Engine, Recipe, WeightMode
 from .._graphs.baking import write_baked
 from .._precision import Precision
 from .._progress import Progress
-from .._unet.graph import GRAPH_VERSION, write_unet
+from .._unet.graph import write_unet
 from .._unet.model import Model
 from ._cuda_layers import CudaLayers
 from ._cuda_runner import CudaRunner

@@ -15,6 +15,7 @@ from ._unet.architecture import Upsampling
 
 FORMAT = 2
 ID_LENGTH = 12
+GRAPH_VERSION = 3
 
 _SINCE_FORMAT_2 = ("target", "refit", "fingerprint")
 
@@ -57,6 +58,10 @@ class Recipe:
         if self.fingerprint:
             return WeightMode.BAKED
         return WeightMode.REFIT if self.refit else WeightMode.INPUTS
+
+    @property
+    def takes_adapters(self) -> bool:
+        return self.graph_version >= 3
 
     def to_json(self) -> dict[str, Any]:
         """A field that is not in use is left out, so that older engines keep their ids."""

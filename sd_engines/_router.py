@@ -10,7 +10,6 @@ from ._presets import BUILT_IN
 from ._profiles import PIXELS_PER_LATENT, CallShape, Profile
 from ._spans import largest_batch
 from ._unet.architecture import Architecture, Upsampling
-from ._unet.graph import TAKES_ADAPTERS_SINCE
 
 _KINDS = ("baked", "shared")
 _BACKENDS = ("trt", "ort")
@@ -125,7 +124,7 @@ def _fit(engine: Engine, demand: Demand, shape: CallShape) -> Route | str:
     architecture, profile = demand.architecture, engine.recipe.profile
     if misfit := _misfit(profile, architecture, shape):
         return misfit
-    if demand.has_adapter and engine.recipe.graph_version < TAKES_ADAPTERS_SINCE:
+    if demand.has_adapter and not engine.recipe.takes_adapters:
         return "a T2I-Adapter (engines from earlier releases take none)"
     step = 2 ** (architecture.levels - 1)
     is_even = shape.latent_height % step == shape.latent_width % step == 0

@@ -109,7 +109,8 @@ def test_a_graph_with_one_changed_byte_is_passed_over(store, dispatcher):
     file = best.folder / "model.onnx"
     file.write_bytes(file.read_bytes().replace(b"Cos", b"Sin"))
     assert serve(dispatcher).id == spare.id
-    dispatcher.remove(spare.id)
+    dispatcher.forget(spare.id)
+    store.remove(spare.id)
     assert dispatcher.binding.loaded_key is None
     assert "damaged" in dispatcher.run(Call(*models.example(models.shared())[0]), ALWAYS).reason
 

@@ -53,7 +53,7 @@ def test_half_precision_may_err_twice_as_much_as_pytorch_does(store):
 @pytest.mark.parametrize(("factor", "error"), [(1.001, pytest.approx(1e-3, rel=0.05)), (float("nan"), None)])
 def test_a_wrong_engine_fails_its_check(factor, error, store, monkeypatch):
     run = OrtRunner.run
-    monkeypatch.setattr(OrtRunner, "run", lambda self, inputs: run(self, inputs) * factor)
+    monkeypatch.setattr(OrtRunner, "run", lambda self, inputs: [run(self, inputs)[0] * factor])
     export_small(store)
     (engine,) = store.engines()
     assert (engine.status, engine.check.error) == ("failed", error)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from .._engine import Recipe, WeightMode
+from .._engine import GRAPH_VERSION, Recipe, WeightMode
 from .._errors import BuildFailed
 from .._graphs.baking import write_baked
 from .._graphs.ports import Ports
@@ -14,7 +14,7 @@ from .._precision import Precision
 from .._profiles import Bounds, CallShape
 from .._progress import Progress
 from .._spans import spans
-from .._unet.graph import GRAPH_VERSION, write_unet
+from .._unet.graph import write_unet
 from .._unet.layouts import random_model
 from .._unet.model import Model
 from . import _process

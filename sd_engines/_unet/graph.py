@@ -7,9 +7,6 @@ from .._graphs.layers import Layers
 from .._precision import Precision
 from .architecture import Architecture, Block, Downsample, ResBlock, Transformer, Upsample, Upsampling
 
-GRAPH_VERSION = 3
-TAKES_ADAPTERS_SINCE = 3
-
 
 def write_unet(architecture: Architecture, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
     writer = _UNet(architecture, layers, upsampling)

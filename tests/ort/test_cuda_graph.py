@@ -123,7 +123,8 @@ def test_full_size_graphs_are_fused_throughout(layout):
     counts = operators(graph)
     assert not {"Conv", "Gemm", "InstanceNormalization", "Gelu", "Pad"} & set(counts)
     assert (counts["BiasSplitGelu"], counts["SkipLayerNormalization"]) == (blocks, 2 * blocks)
-    assert counts["Transpose"] == 2 + len(architecture.residuals)  # only where tensors come and go
+    # Only where tensors come and go.
+    assert counts["Transpose"] == 2 + len(architecture.residuals) + len(architecture.adapter_sites)
 
     weights = Ports(graph).weights
     assert sorted(name for weight in weights for name in weight.sources) == sorted(architecture.weight_shapes)
