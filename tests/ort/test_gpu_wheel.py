@@ -26,6 +26,7 @@ CASES = [
     {"layout": "sd21", "precision": "fp16", "height": 97, "width": 95, "control": True},
     {"layout": "sd21", "precision": "fp32", "height": 128, "width": 128},
     {"layout": "sdxl", "precision": "fp16", "height": 128, "width": 128},
+    {"layout": "sd15", "precision": "fp16", "height": 65, "width": 49, "controlnet": True},
     {"layout": "outside the limits", "precision": "fp16", "height": 33, "width": 25},
     {"layout": "small", "precision": "fp16", "height": 64, "width": 64, "baked": True},
 ]

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import json
-import math
 import sys
 from collections import Counter
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 
 from sd_engines._graphs.baking import write_baked
 from sd_engines._precision import Precision
+from sd_engines._profiles import CallShape
 from sd_engines._progress import Progress
 from sd_engines._unet.architecture import Upsampling
 from sd_engines._unet.graph import write_unet
@@ -25,7 +25,9 @@ from sd_engines.ort_backend._cuda_session import CudaSession
 _OUTSIDE_THE_LIMITS = Layout((96, 1216), (1, 1), 1, context_width=24)
 
 
-def drive(folder, layout, precision, height, width, gpu_arch=86, control=False, baked=False):
+def drive(
+    folder, layout, precision, height, width, gpu_arch=86, control=False, baked=False, controlnet=False
+):
     library = ctypes.CDLL(str(folder / "libhollow.so"))
     ctypes.c_int.in_dll(library, "gpu_arch").value = gpu_arch
 
@@ -37,6 +39,7 @@ def drive(folder, layout, precision, height, width, gpu_arch=86, control=False, 
         return {"calls": calls, "held_bytes": ctypes.c_size_t.in_dll(library, "held_bytes").value}
 
     architecture, path = LAYOUTS.get(layout, _OUTSIDE_THE_LIMITS).architecture(), folder / "model.onnx"
+    architecture = architecture.controlnet() if controlnet else architecture
     layers = CudaLayers(architecture.weight_shapes, Precision(precision))
     graph = write_unet(architecture, layers, Upsampling.CROP_LAST)
     if baked:
@@ -50,15 +53,11 @@ def drive(folder, layout, precision, height, width, gpu_arch=86, control=False, 
     place, _graph_file._place = _graph_file._place, lambda x: ("cuda", *place(x)[1:])
     file = _graph_file.GraphFile(path, _providers.Provider("cuda", torch.device("cpu", 0)))
 
-    def empty(ports, **sizes):
-        return {port.name: torch.empty(port.shape(sizes), dtype=port.dtype) for port in ports}
+    def empty(ports):
+        shape = CallShape(2, height, width, 77)
+        return {port.name: torch.empty(port.shape_in(shape), dtype=port.dtype) for port in ports}
 
-    sizes = {"batch": 2, "control_batch": 2, "context_length": 77, "height": height, "width": width}
-    for level in range(architecture.levels):
-        sizes |= {
-            f"control_{side}_{level}": math.ceil(sizes[side] / 2**level) for side in ("height", "width")
-        }
-    inputs = empty((port for port in file.ports.inputs.values() if control or "." not in port.name), **sizes)
+    inputs = empty(port for port in file.ports.inputs.values() if control or not port.is_optional)
     filters, weights = empty(file.filters.values()), empty(file.ports.weights.values())
 
     steps = {}
