@@ -57,7 +57,7 @@ class Dispatcher:
 
     def begin_job(self) -> None:
         """Looks at the store afresh, and forgets what went wrong in the last job."""
-        self._engines = None
+        self._engines, self._routed_for = None, self.binding.model
         self._routes.clear()
         self._damaged.clear()
         self._evicted.clear()

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+Table = Mapping[Any, Any] | list[Any]
+
 _version = operator.attrgetter("_version")
 _SAMPLES_PER_TENSOR = 8
 
@@ -22,7 +24,7 @@ class LayerWatch:
     Of the root's attributes only functions count: extensions keep each step's state there.
     """
 
-    def __init__(self, root: torch.nn.Module, also: Iterable[Mapping[str, object]] = ()) -> None:
+    def __init__(self, root: torch.nn.Module, also: Iterable[Table] = ()) -> None:
         self._root = weakref.ref(root)
         self._of_root = _functions_of(root)
         _, *self._layers = root.modules()
@@ -30,7 +32,7 @@ class LayerWatch:
         tables = [*also, *_tables_of(root)[1:], *(table for x in self._layers for table in _tables_of(x))]
         self._empty = [table for table in tables if not table]
         self._filled = [table for table in tables if table]
-        self._copies = list(map(dict, self._filled))
+        self._copies = [list(table) if isinstance(table, list) else dict(table) for table in self._filled]
 
     def changed(self) -> bool:
         if any(self._empty) or list(map(type, self._layers)) != self._classes:
@@ -55,7 +57,10 @@ class WeightWatch:
         return list(map(id, tensors)) == list(map(id, self._tensors))
 
     def changed(self) -> bool:
-        return self._read_marks() != self._marks
+        if self._read_marks() != self._marks:
+            return True
+        # Tensors made in inference mode, as Forge's are, do not count writes.
+        return len(self._counted) < len(self._tensors) and self.changed_quietly()
 
     def changed_quietly(self) -> bool:
         """A write through `.data` leaves no mark, so this compares some values. It suits once a job."""

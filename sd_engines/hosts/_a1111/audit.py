@@ -1,13 +1,14 @@
 """The code that is known to leave a model's maths alone in AUTOMATIC1111's WebUI."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from modules import paths, sd_hijack_utils
 
+from .._watch import Table
 from .._webui.audit import Audit
 from . import controlnet
 
@@ -23,7 +24,7 @@ class A1111Audit(Audit):
         if (model_code := sys.modules.get(controlnet.MODEL_MODULE)) and model_code.__file__:
             yield Path(model_code.__file__)
 
-    def tables(self, module: torch.nn.Module) -> Iterator[Mapping[str, object]]:
+    def tables(self, module: torch.nn.Module) -> Iterator[Table]:
         yield from super().tables(module)
         for layer in module.modules():
             if _HYPERTILE in vars(layer):

@@ -10,10 +10,12 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from modules import paths
+
+from .._watch import Table
 
 _FUNCTIONS_OF_LAYERS = ("timestep_embedding", "checkpoint")
 
@@ -24,13 +26,17 @@ _SETTINGS = {
     "updown": False,
     "disable_self_attn": False,
 }
-# These only choose the words. Everything that is not listed as safe falls back, named here or not.
-_FEATURES = {"controlnet": "ControlNet", "tomesd": "token merging", "hypertile": "Hypertile"}
 
 
 class Audit:
     packages: tuple[str, ...]
     """Those whose code is safe. A host's subclass may also name what is safe in an extension."""
+    features: ClassVar[dict[str, str]] = {
+        "controlnet": "ControlNet",
+        "tomesd": "token merging",
+        "hypertile": "Hypertile",
+    }
+    """These only choose the words. Everything that is not listed as safe falls back, named here or not."""
 
     def obstacle(self, module: torch.nn.Module) -> str | None:
         """Why an engine would not give this module's result, if it would not."""
@@ -38,14 +44,18 @@ class Audit:
         for file in dict.fromkeys(self._code_in(module)):
             if not any(map(Path(file).is_relative_to, places)):
                 subject = "UNet" if hasattr(module, "output_blocks") else "ControlNet"
-                return f"{_owner(file)} changes the {subject} in a way that engines do not reproduce"
+                return f"{self._owner(file)} changes the {subject} in a way that engines do not reproduce"
         return next(filter(None, map(self.odd_setting, module.modules())), None)
 
     def replaced_forward(self, module: torch.nn.Module) -> str:
         """Why a step never reached the class's own `forward`."""
         return self.obstacle(module) or "another extension runs the UNet in its own way"
 
-    def tables(self, module: torch.nn.Module) -> Iterator[Mapping[str, object]]:
+    def owner_of(self, *patches: object) -> str | None:
+        """The feature or extension that the first function among these comes from."""
+        return next(map(self._owner, self._files_of(*patches)), None)
+
+    def tables(self, module: torch.nn.Module) -> Iterator[Table]:
         """What the audit reads beside the layers themselves. It holds while these stay the same."""
         yield from map(vars, _classes(module))
         for code in _defining_modules(module):
@@ -73,6 +83,10 @@ class Audit:
 
     def odd_setting(self, layer: torch.nn.Module) -> str | None:
         return _odd_setting(layer)
+
+    def _owner(self, file: str) -> str:
+        place = _place_of(file)
+        return next((feature for word, feature in self.features.items() if word in place.lower()), place)
 
     def _code_in(self, module: torch.nn.Module) -> Iterator[str]:
         """The source file of every function that the forward pass may run through."""
@@ -151,10 +165,10 @@ def _global_hooks() -> tuple[Mapping[Any, Any], ...]:
     return code._global_forward_pre_hooks, code._global_forward_hooks
 
 
-def _owner(file: str) -> str:
+def _place_of(file: str) -> str:
     path = Path(file)
     owner = f"code in {path.parent.name}/{path.name}" if path.parent.name else f"a patch ({file})"
     for folder in (paths.extensions_dir, paths.extensions_builtin_dir):
         if path.is_relative_to(folder):
             owner = f"the extension {path.relative_to(folder).parts[0]}"
-    return next((feature for word, feature in _FEATURES.items() if word in owner.lower()), owner)
+    return owner

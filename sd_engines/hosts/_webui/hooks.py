@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
-from modules import patches, script_callbacks, sd_samplers_common, sd_unet, shared
+from modules import script_callbacks, sd_samplers_common, sd_unet, shared
 
 from ..._routes import make_router
 from . import dropdown, grid
@@ -51,13 +51,14 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    patches.patch(__name__, owner, name, wrapper)
+    setattr(owner, name, wrapper)
 
 
 def _tabs(service: WebUIService) -> list[tuple[object, str, str]]:
     from ...ui._tab import build_tab
 
-    return [(build_tab(service, has_queue=not shared.cmd_opts.no_gradio_queue), "Engines", "sd_engines")]
+    has_queue = not getattr(shared.cmd_opts, "no_gradio_queue", False)
+    return [(build_tab(service, has_queue=has_queue), "Engines", "sd_engines")]
 
 
 def _add_routes(app: FastAPI, service: WebUIService) -> None:

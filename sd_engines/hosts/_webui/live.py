@@ -75,10 +75,13 @@ class LiveModel:
 
     def let_go(self) -> None:
         """The host is about to replace parameters, and the old ones must not stay on the GPU for our sake."""
+        if self._weights is None:
+            return
         self.binding.leave_the_gpu()
         model = self.binding.model
         nothing: dict[str, torch.Tensor] = {}
         self.binding.set_weights(Model(model.architecture, Weights({}, nothing.__getitem__), model.name))
+        self.dispatcher.begin_job()
         self._layers = self._weights = None
         self._was_clear = False
 
@@ -127,7 +130,9 @@ class LiveModel:
     def _moving_weights(self) -> Iterator[None]:
         """Our own moves are no news to the watch, and must not hide anyone else's."""
         is_news = not self._weights or self._weights.changed() or self._weights.changed_quietly()
-        yield
+        # A parameter that was made in inference mode stops working if it gets data from outside it.
+        with torch.inference_mode(any(x.is_inference() for x in self.binding.model.weights.values())):
+            yield
         if not is_news:
             self._weights = WeightWatch(self.binding.model.weights.values())
 

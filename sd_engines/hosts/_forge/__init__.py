@@ -1,0 +1,1 @@
+"""Forge, reForge and Forge Neo."""

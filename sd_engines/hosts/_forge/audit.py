@@ -1,0 +1,74 @@
+"""The code and the layers that are known to leave a model's maths alone in the Forge family."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from .._watch import Table
+from .._webui.audit import Audit
+from .fork import FORK, code
+
+_MODEL_CODE = (FORK.unet, FORK.controlnet, *FORK.layers)
+_HELPERS = (
+    "apply_control",
+    "attention_function",
+    "cast_bias_weight",
+    "forward_timestep_embed",
+    "get_weight_and_bias",
+    "optimized_attention",
+    "weights_manual_cast",
+)
+# A host nests its layer classes in one class for each way of storing weights. These at most cast them.
+_PLAIN_OPERATIONS = ("", "ForgeOperations", "disable_weight_init", "manual_cast")
+_RUN_TIME_PATCHES = ("forge_online_loras", "weight_function", "bias_function")
+
+
+class ForgeAudit(Audit):
+    packages = ("torch",)
+    features: ClassVar[dict[str, str]] = {
+        **Audit.features,
+        "controlllite": "ControlNet-LLLite",
+        "fooocus_inpaint": "Fooocus inpainting",
+        "freelunch": "FreeU",
+        "freeu": "FreeU",
+        "ipadapter": "IP-Adapter",
+        "kohya_hrfix": "Kohya HRFix",
+        "nodes_sag": "Self-Attention Guidance",
+        "perturbed_attention": "Perturbed-Attention Guidance",
+        "preprocessor_reference": "a reference unit",
+        "sd_forge_sag": "Self-Attention Guidance",
+        "stylealign": "StyleAlign",
+    }
+
+    def obstacle(self, module: torch.nn.Module) -> str | None:
+        return next(filter(None, map(_odd_weights, module.modules())), None) or super().obstacle(module)
+
+    def safe_places(self) -> Iterator[Path]:
+        """Not the host's whole package, which also holds patches such as token merging."""
+        yield from super().safe_places()
+        yield from (Path(code(name).__file__) for name in _MODEL_CODE)
+
+    def other_functions(self) -> Iterator[object]:
+        return (getattr(code(name), helper, None) for name in _MODEL_CODE for helper in _HELPERS)
+
+    def tables(self, module: torch.nn.Module) -> Iterator[Table]:
+        yield from super().tables(module)
+        patches = (getattr(layer, name, None) for layer in module.modules() for name in _RUN_TIME_PATCHES)
+        yield from {id(each): each for each in patches if isinstance(each, list | dict)}.values()
+
+
+def _odd_weights(layer: torch.nn.Module) -> str | None:
+    """Why the layer computes with other weights than those that it holds, if it does."""
+    if any(getattr(layer, name, None) for name in _RUN_TIME_PATCHES):
+        return "the WebUI applies LoRAs as each layer runs, as it does with low bits or little memory"
+    if not isinstance(weight := getattr(layer, "weight", None), torch.Tensor):
+        return None
+    operations = type(layer).__qualname__.rpartition(".")[0].rpartition("<locals>")[2].lstrip(".")
+    if operations == "ControlLoraOps":
+        return "there are no engines for Control-LoRAs"
+    is_plain = operations in _PLAIN_OPERATIONS and type(weight) in (torch.nn.Parameter, torch.Tensor)
+    if not is_plain or not weight.is_floating_point() or getattr(layer, "scale_weight", None) is not None:
+        return "the model's weights are quantised or scaled, which engines do not reproduce"
+    return None

@@ -1,0 +1,32 @@
+"""Reads a call's `control`: lists of finished residuals, which the UNet takes from the end."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from ..._unet.architecture import Architecture
+from ..._unet.call import Call, Residuals
+
+Control = Mapping[str, list[torch.Tensor | None]]
+
+
+def with_control(call: Call, architecture: Architecture, control: Control) -> Call:
+    """Leaves the lists alone, since PyTorch may yet run the call."""
+    sites = _sites(architecture)
+
+    def taken(name: str) -> Residuals:
+        pairs = zip(sites[name], reversed(control.get(name, [])), strict=False)
+        return {site: residual for site, residual in pairs if residual is not None}
+
+    return call.with_residuals(architecture, {**taken("output"), **taken("middle")}, taken("input"))
+
+
+def use_up(architecture: Architecture, control: Control) -> None:
+    """As the UNet does: a wrapper that calls it again with the same lists gets no control."""
+    for name, sites in _sites(architecture).items():
+        del control.get(name, [])[-len(list(sites)) :]
+
+
+def _sites(architecture: Architecture) -> dict[str, Iterable[int]]:
+    middle = len(architecture.residuals) - 1
+    return {"input": range(middle), "middle": [middle], "output": range(middle)[::-1]}

@@ -1,0 +1,94 @@
+"""Connects an adapter to Forge, reForge or Forge Neo.
+
+They list `sd_unet` options and never call one. A patch from a script would miss the passes that drop
+scripts, as ADetailer's do. So we wrap the `forward` of the UNet's class, and of the ControlNet's.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..._unet.architecture import Architecture
+from ..._unet.call import Call
+from .._webui.adapter import Adapter
+from .._webui.hooks import patch_in, register_callbacks, wrap
+from . import moves
+from .control import Control, use_up, with_control
+from .fork import FORK, code
+from .host import Forge
+from .options import objection_to
+
+
+def register() -> None:
+    register_callbacks(_patched_in_adapter())
+
+
+@functools.cache
+def _patched_in_adapter() -> Adapter:
+    adapter = Adapter(Forge())
+    patch_in(adapter)
+    moves.follow(adapter)
+    _wrap_unet(adapter)
+    _wrap_controlnet(adapter)
+    return adapter
+
+
+def _wrap_unet(adapter: Adapter) -> None:
+    def forward(original: Callable[..., Any], unet: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A user who has the host compile the UNet gets that, in one piece.
+        noise = None if torch.compiler.is_compiling() else _run_unet(adapter, unet, *args, **kwargs)
+        return original(unet, *args, **kwargs) if noise is None else noise
+
+    unet_class = getattr(code(FORK.unet), FORK.unet_class)
+    # Where there are two, the outer one only runs extensions' wrappers, which must go on running.
+    wrap(unet_class, "_forward" if hasattr(unet_class, "_forward") else "forward", forward)
+
+
+def _run_unet(
+    adapter: Adapter,
+    unet: torch.nn.Module,
+    x: torch.Tensor,
+    timesteps: Any = None,
+    context: Any = None,
+    y: torch.Tensor | None = None,
+    control: Control | None = None,
+    transformer_options: Mapping[str, object] | None = None,
+    **others: object,
+) -> torch.Tensor | None:
+    def make_call(architecture: Architecture) -> Call:
+        call = Call.checked(architecture, x, timesteps, context, y)
+        return with_control(call, architecture, control) if control else call
+
+    objection = objection_to(transformer_options or {}, others, adapter.host.audit)
+    with adapter.lock:
+        noise = adapter.run_unet(unet, make_call, objection)
+        if noise is not None and control:
+            use_up(adapter.live[unet].binding.model.architecture, control)
+    return noise
+
+
+def _wrap_controlnet(adapter: Adapter) -> None:
+    # Forge's units take one list from the model. reForge's take it sorted already, as the UNet does.
+    merge = code(FORK.control_units).ControlBase.control_merge
+    gives_one_list = "control_output" in inspect.signature(merge).parameters
+
+    def forward(
+        original: Callable[..., Any],
+        model: torch.nn.Module,
+        x: torch.Tensor,
+        hint: torch.Tensor,
+        timesteps: torch.Tensor,
+        context: torch.Tensor,
+        y: torch.Tensor | None = None,
+        **others: Any,
+    ) -> Any:
+        residuals = adapter.run_controlnet(model, x, hint, timesteps, context, y)
+        if residuals is None:
+            return original(model, x, hint, timesteps, context, y, **others)
+        *skips, middle = residuals
+        return [*skips, middle] if gives_one_list else {"middle": [middle], "output": skips}
+
+    wrap(code(FORK.controlnet).ControlNet, "forward", forward)

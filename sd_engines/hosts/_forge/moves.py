@@ -1,0 +1,81 @@
+"""Gets out of the way before the host moves, patches or drops a model's weights.
+
+An engine reads those tensors in place, or has parked them. Holding on to the old ones would keep two copies
+on the GPU while the host merges LoRAs, and would leave it nothing to free when it offloads a model.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from modules import sd_models
+
+from .._webui.adapter import Adapter
+from .._webui.hooks import wrap
+from .fork import FORK, code
+
+Test = Callable[..., object]
+"""Takes the arguments of the host's method."""
+
+
+def _always(*_: object, **__: object) -> bool:
+    return True
+
+
+def _has_other_loras(
+    loader: Any, lora_patches: Any, offload_device: object = None, force_refresh: bool = False, **_: object
+) -> bool:
+    return force_refresh or str(list(lora_patches)) != getattr(loader, "loaded_hash", None)
+
+
+# The patcher's methods that change weights, and when. Some run in every job, which must not cost an engine
+# its weights. Forge has the first two, reForge the others, and Neo either set, by its age.
+_CHANGES: dict[str, Test] = {
+    "forge_patch_model": lambda _self, target_device=None: target_device is None,  # it is about to swap
+    "forge_unpatch_model": lambda _self, target_device=None: target_device is not None,
+    "load": _always,
+    "partially_unload": _always,
+    "patch_cached_hook_weights": _always,
+    "patch_hook_weight_to_device": _always,
+    "patch_weight_to_device": _always,
+    "unpatch_hooks": lambda self, *_, **__: self.hook_backup,
+    "unpatch_model": lambda _self, device_to=None, unpatch_weights=True, *_, **__: unpatch_weights,
+}
+# Whatever else these do, Forge goes on to put every weight on the GPU.
+_FETCHES = ("forge_patch_model", "forge_unpatch_model")
+
+
+def follow(adapter: Adapter) -> None:
+    def before(owner: object, name: str, changes_weights: Test) -> None:
+        def step_aside(original: Callable[..., Any], holder: Any, *args: Any, **kwargs: Any) -> Any:
+            module = getattr(holder.model, "diffusion_model", holder.model)
+            with adapter.lock:
+                if live := adapter.live.get(module):
+                    if changes_weights(holder, *args, **kwargs):
+                        live.let_go()
+                    elif name in _FETCHES:
+                        live.binding.give_way()
+            return original(holder, *args, **kwargs)
+
+        if hasattr(owner, name):
+            wrap(owner, name, step_aside)
+
+    def release_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        adapter.release()
+        return original(*args, **kwargs)
+
+    def release_for_another(
+        original: Callable[..., Any], data: Any, model: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if model is not data.sd_model:  # reForge goes back to a checkpoint in memory without a callback
+            adapter.release()
+        return original(data, model, *args, **kwargs)
+
+    for name, test in _CHANGES.items():
+        before(code(FORK.patcher).ModelPatcher, name, test)
+    before(getattr(sys.modules.get("backend.patcher.lora"), "LoraLoader", None), "refresh", _has_other_loras)
+    wrap(code(FORK.memory), "unload_all_models", release_first)
+    for name in ("unload_model_weights", "complete_model_teardown"):
+        if hasattr(sd_models, name):
+            wrap(sd_models, name, release_first)
+    wrap(type(sd_models.model_data), "set_sd_model", release_for_another)
