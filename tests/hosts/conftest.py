@@ -5,15 +5,19 @@ import pytest
 from tests import models
 from tests.hosts.standin import Host
 
-HOST_PACKAGES = ("sd_engines.hosts._a1111", "sd_engines.hosts._webui")
+HOST_PACKAGES = ("sd_engines.hosts._a1111", "sd_engines.hosts._forge", "sd_engines.hosts._webui")
+
+
+def forget_hosts():
+    for name in [name for name in sys.modules if name.startswith(HOST_PACKAGES)]:
+        del sys.modules[name]  # they hold this test's stand-in
 
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """A stand-in WebUI with the extension loaded."""
     yield Host(tmp_path, monkeypatch)
-    for name in [name for name in sys.modules if name.startswith(HOST_PACKAGES)]:
-        del sys.modules[name]  # they hold this test's stand-in
+    forget_hosts()
 
 
 @pytest.fixture

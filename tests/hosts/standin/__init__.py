@@ -127,7 +127,6 @@ class Host:
             ),
             "extra_networks": space(activate=self.networks.activate, parse_prompt=self.networks.parse_prompt),
             "lowvram": space(),
-            "patches": space(patch=lambda _key, owner, name, new: setattr(owner, name, new)),
             "paths": space(
                 models_path=folder / "models",
                 extensions_dir=self.extensions_dir,
