@@ -49,7 +49,10 @@ def export_command(
             "--lora goes with --bake: a shared engine needs no export for a LoRA, as it takes any weights "
             "when it loads. Leave out --lora, or add --bake for an engine that serves only this mix."
         )
-    unet = with_loras(read_model(model), list(map(parse_lora, loras or ())))
+    unet = read_model(model)
+    if loras and unet.architecture.is_controlnet:
+        raise EngineError(f"{model} is a ControlNet, and a LoRA changes a UNet. Leave out --lora.")
+    unet = with_loras(unet, list(map(parse_lora, loras or ())))
     axes = {"batch": "batch", "height": "height_px", "width": "width_px", "tokens": "tokens"}
     if changes := {axes[flag]: values for flag, values in ranges.items() if values}:
         base = request.preset.profile_for(unet.architecture.is_xl)

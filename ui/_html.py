@@ -32,6 +32,7 @@ STYLE = """<style>
 .sd-engines-table { overflow-x: auto; }
 .sd-engines-table table { width: 100%; border-collapse: collapse; }
 .sd-engines-table th, .sd-engines-table td { padding: .4em .7em; text-align: left; border: none !important; }
+.sd-engines-table td:nth-child(n+6) { white-space: nowrap; }
 .sd-engines-table table, .sd-engines-table tr { border: none !important; }
 .sd-engines-table tr { border-bottom: 1px solid var(--border-color-primary) !important; }
 </style>"""

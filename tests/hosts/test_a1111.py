@@ -1,7 +1,9 @@
 """The adapter, on a stand-in WebUI."""
 
 import functools
+import gc
 import runpy
+import weakref
 
 import pytest
 import torch
@@ -102,6 +104,18 @@ def test_another_checkpoint_frees_the_engine_and_takes_it_again(binds, engine, g
     assert binds[1]._session is None
 
 
+def test_a_dropped_checkpoint_is_freed_without_the_garbage_collector(engine, generate, host, unet):
+    generate()
+    weight = weakref.ref(unet.get_parameter("out.2.weight"))
+    gc.disable()
+    try:
+        host.modules.sd_models.send_model_to_trash(None)
+        unet.to("meta")
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
 def test_reload_ui_keeps_the_hook_and_doubles_nothing(engine, generate, host, engine_runs):
     host.reload_ui()
     assert (generate({}), len(engine_runs), len(host.options)) == ({"Engine": engine.id}, 1, 2)
@@ -127,6 +141,7 @@ def test_what_the_engine_does_not_reproduce_runs_on_pytorch(engine, generate, ho
         "test_a1111.py changes the": lambda patch: patch.setattr(
             layer, "forward", functools.partial(lambda forward, x: -forward(x), layer.forward)
         ),
+        "changes the UNet": lambda patch: patch.setattr(torch.nn.functional, "gelu", lambda x: x.tanh()),
         "hypernetwork": lambda patch: patch.setattr(host.modules.shared, "loaded_hypernetworks", ["style"]),
     }
     for reason, apply in patches.items():

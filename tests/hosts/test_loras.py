@@ -27,7 +27,10 @@ def change_of(name):
 
 @pytest.fixture
 def export(host, unet, service):
-    host.networks.available |= {name: {layer: change_of(name)} for name, (layer, _) in LAYERS.items()}
+    host.networks.available["text"] = {"transformer": None}
+    host.networks.available |= {
+        name: {f"diffusion_model.{layer}": change_of(name)} for name, (layer, _) in LAYERS.items()
+    }
     return lambda **request: service.export(
         Request.parse(service.store, profile=SMALL, **request), Progress()
     )
@@ -63,6 +66,14 @@ def test_loras_come_stack_change_within_a_pass_and_go(export, generate):
     assert (
         generate({"style": 0.6}) == generate({"style": 1, "locon": -0.5}, {"locon": 1}) == generate({}) == ran
     )
+
+
+def test_a_file_that_is_rewritten_is_merged_again(export, generate, host, monkeypatch):
+    engine, files = export(), host.networks.available
+    generate({"style": 1})
+    files["style"] = files["locon"]
+    monkeypatch.setitem(LAYERS, "style", LAYERS["locon"])
+    assert generate({"style": 1}) == {"Engine": engine.id}
 
 
 def test_only_a_change_of_convolutions_packs_weights_again(export, generate, monkeypatch):
@@ -111,6 +122,7 @@ def test_a_baked_variant_serves_exactly_its_loras(export, generate):
         ({"weights": "baked", "loras": "style:1"}, "as in a prompt"),
         ({"weights": "baked", "loras": "<lora:style:much>"}, "not a number"),
         ({"weights": "baked", "loras": "<lora:gone:1>"}, "no LoRA 'gone'"),
+        ({"weights": "baked", "loras": "<lora:style:1><lora:text:1>"}, "text encoder alone"),
     ],
 )
 def test_a_mistake_bakes_nothing(request_, words, export, service):

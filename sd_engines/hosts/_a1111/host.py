@@ -22,6 +22,9 @@ class A1111(Host):
     upsampling = Upsampling.CROP_LAST
     audit = A1111Audit()
 
+    def __init__(self) -> None:
+        self._file_times: dict[str, float] = {}
+
     @property
     def device(self) -> torch.device:
         return with_index(devices.device)
@@ -83,12 +86,19 @@ class A1111(Host):
         return None
 
     def wanted_loras(self) -> Hashable:
-        return _merges_loras(), _names_of(_loras())
+        return _merges_loras(), _names_of(_loras()), tuple(lora.mtime for lora in _loras())
 
     def unmerged_layers(self, module: torch.nn.Module) -> list[torch.nn.Module]:
         """The WebUI itself would also back up and restore every layer that no LoRA touches."""
         loras = _loras()
         wanted = _names_of(loras)
+        if any(self._file_times.get(lora.name, lora.mtime) != lora.mtime for lora in loras):
+            # The WebUI goes by names, and would leave a rewritten file's old values in its layers.
+            for layer in module.modules():
+                if vars(layer).get("network_current_names"):
+                    vars(layer)["network_current_names"] = ("outdated",)
+        if hasattr(module, "output_blocks"):
+            self._file_times |= {lora.name: lora.mtime for lora in loras}
 
         def is_due(layer: dict[str, Any]) -> bool:
             current, name = layer.get("network_current_names", ()), layer.get("network_layer_name")
@@ -101,6 +111,18 @@ class A1111(Host):
         with torch.no_grad(), devices.autocast():
             for layer in layers:
                 sys.modules["networks"].network_apply_weights(layer)
+
+    def lora_fault(self, names: list[str]) -> str | None:
+        loaded = {lora.mentioned_name: lora for lora in _loras()}
+        errors = sys.modules["networks"].extra_network_lora.errors
+        for name in names:
+            if name not in loaded:
+                return f"the WebUI could not read {name!r}"
+            if loaded[name].name in errors or not any(
+                x.startswith("diffusion_model") for x in loaded[name].modules
+            ):
+                return f"{name!r} is for another family of models, or for the text encoder alone"
+        return None
 
     def offloads_after_a_pass(self) -> bool:
         return bool(getattr(sd_models.model_data.sd_model, "lowvram", False))

@@ -60,6 +60,12 @@ class Forge(Host):
             code(FORK.memory).load_models_gpu([model.forge_objects.unet])
         yield
 
+    def lora_fault(self, names: list[str]) -> str | None:
+        patcher = sd_models.model_data.sd_model.forge_objects.unet
+        if getattr(patcher, "lora_patches", None) or getattr(patcher, "patches", None):
+            return None
+        return f"the WebUI found nothing for this UNet in {', '.join(map(repr, names))}"
+
     def run(self, module: torch.nn.Module, call: Call) -> Outputs:
         forward = type(module).forward
         if call.hint is None:

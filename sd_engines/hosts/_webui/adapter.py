@@ -57,6 +57,7 @@ class Adapter:
         with self.lock:
             for live in self.live.values():
                 live.binding.unload()
+                live.let_go()  # or the old weights would wait for the garbage collector
             while self._hooks:
                 self._hooks.pop().remove()
             self.live.clear()
@@ -141,6 +142,8 @@ class Adapter:
                 return None
             if getattr(controlnet, "control_add_embedding", None) is not None:
                 objection = "there are no engines for Union ControlNets"
+            elif hasattr(controlnet.get_submodule("time_embed.0"), "up"):
+                objection = "there are no engines for Control-LoRAs"
             return self._serve(controlnet, make_call, choice._replace(engine_id=None), objection)
 
     def live_for(self, module: torch.nn.Module) -> LiveModel:
@@ -182,8 +185,7 @@ class Adapter:
         except EngineError as error:
             if (live := self.live.get(module)) is None:
                 # Layers that an extension added look like an unknown architecture.
-                cause = self.host.audit.obstacle(module) or self.problem()
-                reason = as_reason(EngineError(cause) if cause else error)
+                reason = self.host.audit.obstacle(module) or as_reason(EngineError(self.problem() or error))
             else:  # PyTorch needs the room
                 live.binding.unload() if isinstance(error, OutOfMemory) else live.binding.trim()
                 reason = as_reason(error)

@@ -18,6 +18,15 @@ from modules import paths
 from .._watch import Table
 
 _FUNCTIONS_OF_LAYERS = ("timestep_embedding", "checkpoint")
+_LIBRARY_FUNCTIONS = {
+    "torch": ("baddbmm", "bmm", "cat", "einsum", "matmul", "softmax"),
+    "torch.nn.functional": (
+        *("conv2d", "dropout", "gelu", "group_norm", "interpolate", "layer_norm", "linear"),
+        *("scaled_dot_product_attention", "silu", "softmax"),
+    ),
+    "xformers.ops": ("memory_efficient_attention",),
+    "modules.hypernetworks.hypernetwork": ("apply_hypernetworks",),
+}
 
 # Settings that change a layer's maths and not its tensors, with the value that the graph assumes.
 _SETTINGS = {
@@ -63,10 +72,11 @@ class Audit:
             if getattr(code, "th", torch) is not torch:
                 yield vars(code.th)
         yield from _global_hooks()
+        yield from (vars(sys.modules[name]) for name in _LIBRARY_FUNCTIONS if name in sys.modules)
 
     def safe_places(self) -> Iterator[Path]:
         yield Path(__file__).parent.parent
-        for package in self.packages:
+        for package in (*self.packages, "xformers", "modules.hypernetworks"):
             yield from map(Path, getattr(sys.modules.get(package), "__path__", ()))
 
     def other_functions(self) -> Iterator[object]:
@@ -106,6 +116,8 @@ class Audit:
             yield from self._files_of(getattr(code, "th", torch).cat)  # joins the skip tensors
         for hooks in _global_hooks():
             yield from self._files_of(*hooks.values())
+        for library, names in _LIBRARY_FUNCTIONS.items():
+            yield from self._files_of(*(getattr(sys.modules.get(library), name, None) for name in names))
         yield from self._files_of(*self.other_functions())
 
     def _files_of(self, *functions: object) -> Iterator[str]:

@@ -67,5 +67,9 @@ class Host(ABC):
         """The layers are on the device."""
         raise NotImplementedError
 
+    @abstractmethod
+    def lora_fault(self, names: list[str]) -> str | None:
+        """Why these LoRAs are not in the UNet after all. A host says that only on its console."""
+
     def offloads_after_a_pass(self) -> bool:
         return False

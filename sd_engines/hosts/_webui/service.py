@@ -87,13 +87,16 @@ class WebUIService:
         with call_queue.queue_lock:
             progress.report(0.05, "Reading the checkpoint")
             unet = self._selected_unet()
-            _activate(loras)
+            loras, names = _activate(loras)
             with adapter.lock, self._host.on_the_device():
                 live = adapter.live_for(unet)
                 for each in adapter.live.values():
                     each.begin_job()
-                if (obstacle := live.obstacle()) and loras:  # it also has the host merge them
-                    raise EngineError(f"The LoRAs cannot be baked in, because {obstacle}.")
+                obstacle = live.obstacle()  # it also has the host merge them
+                if names and (fault := obstacle or self._host.lora_fault(names)):
+                    raise EngineError(
+                        f"The LoRAs cannot be baked in, because {fault}. Check them in a prompt first."
+                    )
                 name = live.binding.model.name
                 live.binding.model = replace(live.binding.model, name=f"{name} {loras}" if loras else name)
                 try:
@@ -132,22 +135,22 @@ class WebUIService:
 
 
 def _none_yet(*_: object) -> Reference:
-    raise Unchecked("no ControlNet has run with this checkpoint")
+    raise Unchecked("no ControlNet is loaded")
 
 
 def _tags_in(text: str) -> str:
     return text[text.index("<") :] if "<" in text else ""
 
 
-def _activate(loras: str) -> None:
-    """As a job with this prompt would. A host only warns of a LoRA that it does not have."""
+def _activate(loras: str) -> tuple[str, list[str]]:
+    """As a job would. Gives the prompt, with any LoRA that a setting adds, and the names asked for."""
     rest, wanted = extra_networks.parse_prompt(loras)
     if rest.strip(" ,\n") or wanted.keys() - {"lora", "lyco"}:
         raise EngineError(f"{loras!r} is not a list of LoRAs. Write them as in a prompt: <lora:name:0.7>")
     tags = [tag for kind in wanted.values() for tag in kind]
     for tag in tags:
         try:
-            list(map(float, tag.positional[1:3]))
+            list(map(float, [*tag.positional[1:3], *(tag.named.get(name, 1) for name in ("te", "unet"))]))
         except ValueError:
             raise EngineError(
                 f"A strength of the LoRA {tag.items[0]!r} is not a number, as 0.7 is."
@@ -158,3 +161,4 @@ def _activate(loras: str) -> None:
     known = getattr(sys.modules.get("networks"), "available_network_aliases", ())
     if missing := [tag.items[0] for tag in tags if tag.items[0] not in known]:
         raise EngineError(f"The WebUI has no LoRA {missing[0]!r}. Name it as the Lora tab's cards do.")
+    return job.all_prompts[0], [tag.items[0] for tag in tags]

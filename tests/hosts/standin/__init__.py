@@ -80,7 +80,7 @@ class Host:
                     node.add_module(parent, torch.nn.Module())
                 node = getattr(node, parent)
             node.add_module(leaf, reference.get_submodule(theirs.rpartition(".")[0]))
-            getattr(node, leaf).network_layer_name = name.rpartition(".")[0]
+            getattr(node, leaf).network_layer_name = f"diffusion_model.{name.rpartition('.')[0]}"
             if leaf == "to_q":
                 node.heads = reference.config.attention_head_dim
         unet.run = lambda *arguments: reference(*arguments).sample

@@ -15,6 +15,7 @@ class Networks:
         return {
             "loaded_networks": self.loaded,
             "available_network_aliases": self.available,
+            "extra_network_lora": SimpleNamespace(errors={}),
             "network_apply_weights": self._apply,
         }
 
@@ -23,13 +24,18 @@ class Networks:
 
     def parse_prompt(self, prompt):
         pattern = re.compile(r"<lora:([^>]+)>")
-        tags = [SimpleNamespace(items=x.split(":"), positional=x.split(":")) for x in pattern.findall(prompt)]
+        tags = [
+            SimpleNamespace(items=x.split(":"), positional=x.split(":"), named={})
+            for x in pattern.findall(prompt)
+        ]
         return pattern.sub("", prompt), {"lora": tags}
 
     def activate(self, _job, wanted):
         self.loaded[:] = [
             SimpleNamespace(
                 name=name,
+                mentioned_name=name,
+                mtime=id(self.available[name]),
                 te_multiplier=1,
                 unet_multiplier=float(x),
                 dyn_dim=None,
@@ -40,10 +46,13 @@ class Networks:
         ]
 
     def _apply(self, layer):
+        wanted = tuple((x.name, 1, x.unet_multiplier, None) for x in self.loaded)
+        if vars(layer).get("network_current_names", ()) == wanted:
+            return
         vars(layer).setdefault("network_weights_backup", layer.weight.clone())
         layer.weight.copy_(layer.network_weights_backup)
         for lora in self.loaded:
             # Like the WebUI, it takes a failure for a merge.
             if layer.network_layer_name in lora.modules and not self.cannot_multiply(layer.weight):
                 layer.weight += lora.unet_multiplier * lora.modules[layer.network_layer_name]
-        layer.network_current_names = tuple((x.name, 1, x.unet_multiplier, None) for x in self.loaded)
+        layer.network_current_names = wanted
