@@ -65,7 +65,7 @@ def _odd_weights(layer: torch.nn.Module) -> str | None:
         return "the WebUI applies LoRAs as each layer runs, as it does with low bits or little memory"
     if not isinstance(weight := getattr(layer, "weight", None), torch.Tensor):
         return None
-    operations = type(layer).__qualname__.rpartition(".")[0].rpartition("<locals>")[2].lstrip(".")
+    operations = type(layer).__qualname__.rpartition(".")[0]
     if operations == "ControlLoraOps":
         return "there are no engines for Control-LoRAs"
     is_plain = operations in _PLAIN_OPERATIONS and type(weight) in (torch.nn.Parameter, torch.Tensor)

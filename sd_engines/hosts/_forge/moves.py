@@ -23,7 +23,12 @@ def _always(*_: object, **__: object) -> bool:
 
 
 def _has_other_loras(
-    loader: Any, lora_patches: Any, offload_device: object = None, force_refresh: bool = False, **_: object
+    loader: Any,
+    lora_patches: Any,
+    offload_device: object = None,
+    force_refresh: bool = False,
+    *_: object,
+    **__: object,
 ) -> bool:
     return force_refresh or str(list(lora_patches)) != getattr(loader, "loaded_hash", None)
 
@@ -31,8 +36,8 @@ def _has_other_loras(
 # The patcher's methods that change weights, and when. Some run in every job, which must not cost an engine
 # its weights. Forge has the first two, reForge the others, and Neo either set, by its age.
 _CHANGES: dict[str, Test] = {
-    "forge_patch_model": lambda _self, target_device=None: target_device is None,  # it is about to swap
-    "forge_unpatch_model": lambda _self, target_device=None: target_device is not None,
+    "forge_patch_model": lambda _self, target_device=None, *_, **__: target_device is None,  # to swap layers
+    "forge_unpatch_model": lambda _self, target_device=None, *_, **__: target_device is not None,
     "load": _always,
     "partially_unload": _always,
     "patch_cached_hook_weights": _always,
@@ -48,9 +53,10 @@ _FETCHES = ("forge_patch_model", "forge_unpatch_model")
 def follow(adapter: Adapter) -> None:
     def before(owner: object, name: str, changes_weights: Test) -> None:
         def step_aside(original: Callable[..., Any], holder: Any, *args: Any, **kwargs: Any) -> Any:
-            module = getattr(holder.model, "diffusion_model", holder.model)
+            model = getattr(holder, "model", None)  # reForge empties the patcher of a model that it drops
+            module = getattr(model, "diffusion_model", model)
             with adapter.lock:
-                if live := adapter.live.get(module):
+                if module is not None and (live := adapter.live.get(module)):
                     if changes_weights(holder, *args, **kwargs):
                         live.let_go()
                     elif name in _FETCHES:
