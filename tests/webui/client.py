@@ -1,5 +1,6 @@
 """A running WebUI, as its HTTP API shows it."""
 
+import copy
 import json
 import math
 from collections import Counter
@@ -13,6 +14,15 @@ ALWAYS = "Engines (always)"
 ENGINES = "/sd-engines/v1/engines"
 EXPORT = "/sd-engines/v1/export"
 TIMEOUT_S = 300
+
+
+def _events(handler):
+    """Gradio 3 gives a handler one event. Gradio 4 pairs each of its targets with one."""
+    return [handler["trigger"]] if "trigger" in handler else [event for _, event in handler["targets"]]
+
+
+def _targets(handler):
+    return handler["targets"] if "trigger" in handler else [target for target, _ in handler["targets"]]
 
 
 class WebUI:
@@ -41,7 +51,7 @@ class WebUI:
         route = "/sdapi/v1/img2img" if "init_images" in request else "/sdapi/v1/txt2img"
         settings = request["override_settings"] | ({"sd_unet": unet} if unet else {})
         before = Counter(self.call("GET", "/counts"))
-        response = self.call("POST", route, request | {"override_settings": settings})
+        response = self.call("POST", route, self._for_host(request) | {"override_settings": settings})
         return Result.from_response(response, Counter(self.call("GET", "/counts")) - before)
 
     def plot(self, request, axes):
@@ -51,7 +61,10 @@ class WebUI:
         names, arguments = plot["args"][0]["choices"], []
         for name, values in axes.items():
             arguments += [names.index(name), ", ".join(values), values]
-        arguments += [False, True, False, False, False, False, False, 0, False]  # no legend, and every cell
+        for option in plot["args"][len(arguments) :]:  # no legend, and every cell
+            arguments.append(
+                {"Draw legend": False, "Include Sub Images": True}.get(option["label"], option["value"])
+            )
         response = self.call(
             "POST", "/sdapi/v1/txt2img", request | {"script_name": plot["name"], "script_args": arguments}
         )
@@ -103,16 +116,28 @@ class WebUI:
         return "".join(
             str(self.call("POST", "/run/predict", {"fn_index": index, "data": []})["data"])
             for index, handler in enumerate(page["dependencies"])
-            if handler["trigger"] == "load" and not handler["inputs"] and html & set(handler["outputs"])
+            if "load" in _events(handler) and not handler["inputs"] and html & set(handler["outputs"])
         )
 
     def reload_ui(self):
         """Press "Reload UI" on the Settings tab."""
         page = self.page()
         ids = {component["props"].get("elem_id"): component["id"] for component in page["components"]}
-        handlers = [handler["targets"] for handler in page["dependencies"]]
+        handlers = [_targets(handler) for handler in page["dependencies"]]
         starts = self.server.starts
         self.call(
             "POST", "/run/predict", {"fn_index": handlers.index([ids["settings_restart_gradio"]]), "data": []}
         )
         self.server.wait_for_start(starts + 1)
+
+    def _for_host(self, request):
+        """Forge's API lacks some defaults, and takes a unit's names only as its lists spell them."""
+        if self.server.host == "a1111":
+            return request
+        request = copy.deepcopy(request) | {"hr_additional_modules": ["Use same choices"]}
+        for unit in request.get("alwayson_scripts", {}).get("ControlNet", {}).get("args", ()):
+            names = self.call("GET", "/controlnet/model_list")["model_list"]
+            unit["model"] = next(name for name in names if name.partition(" [")[0] == unit["model"])
+            unit["module"] = unit["module"].replace("none", "None")
+            unit.setdefault("processor_res", 128)
+        return request

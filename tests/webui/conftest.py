@@ -1,8 +1,9 @@
-"""Fixtures for tests against a real AUTOMATIC1111 WebUI. They skip unless SD_WEBUI_DIR is set.
+"""Fixtures for tests against a real AUTOMATIC1111, Forge or reForge. They skip unless SD_WEBUI_DIR is set.
 
 SD_WEBUI_DIR             the WebUI's folder; this extension's `install.py` must have run in it
 SD_WEBUI_PYTHON          its Python, if that is not in its `venv` folder
-SD_WEBUI_CONTROLNET_DIR  a checkout of sd-webui-controlnet; without it the ControlNet tests skip
+SD_WEBUI_CONTROLNET_DIR  for AUTOMATIC1111: a checkout of sd-webui-controlnet, or the ControlNet tests skip
+SD_WEBUI_A1111_DIR       for Forge and reForge: an AUTOMATIC1111 with a `venv`, to write the test models once
 """
 
 import os
@@ -22,6 +23,17 @@ def installation():
     if not os.environ.get("SD_WEBUI_DIR"):
         pytest.skip("SD_WEBUI_DIR does not name a WebUI")
     return Installation.from_environment()
+
+
+@pytest.fixture
+def only_on(installation):
+    """Skips a test of a feature that the other hosts lack."""
+
+    def only_on(*hosts):
+        if installation.host not in hosts:
+            pytest.skip(f"{installation.host} lacks this feature")
+
+    return only_on
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +57,7 @@ def webui(shared_webui):
 
 @pytest.fixture
 def controlnet(installation):
-    if not installation.controlnet_dir:
+    if installation.host == "a1111" and not installation.controlnet_dir:
         pytest.skip("SD_WEBUI_CONTROLNET_DIR does not name sd-webui-controlnet")
 
 

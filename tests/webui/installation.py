@@ -25,10 +25,15 @@ SETTINGS = {
     "sd_unet": "Automatic",
     "token_merging_ratio": 0,
     "skip_early_cond": 0,
+    "forge_unet_storage_dtype": "Automatic",
     "hypertile_enable_unet": False,
     "hypertile_max_tile_unet": 128,
     "hypertile_swap_size_unet": 1,
 }
+
+
+def venv_python(webui_dir):
+    return webui_dir / "venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
 @dataclass(frozen=True)
@@ -37,14 +42,19 @@ class Installation:
     python: Path
     controlnet_dir: Path | None
 
+    @property
+    def host(self):
+        if not (self.webui_dir / "modules_forge").is_dir():
+            return "a1111"
+        return "reforge" if (self.webui_dir / "ldm_patched").is_dir() else "forge"
+
     @classmethod
     def from_environment(cls):
         webui_dir = Path(os.environ["SD_WEBUI_DIR"]).resolve()
-        venv_python = webui_dir / "venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
         controlnet_dir = os.environ.get("SD_WEBUI_CONTROLNET_DIR")
         return cls(
             webui_dir,
-            Path(os.environ.get("SD_WEBUI_PYTHON", venv_python)).absolute(),
+            Path(os.environ.get("SD_WEBUI_PYTHON", venv_python(webui_dir))).absolute(),
             Path(controlnet_dir).resolve() if controlnet_dir else None,
         )
 
@@ -56,7 +66,8 @@ class Installation:
         folder = Path(tempfile.gettempdir()) / f"sd-engines-test-models-{digest}"
         with FileLock(folder.with_suffix(".lock")):
             if not (folder / "complete").exists():
-                subprocess.run([self.python, MODEL_SCRIPT, self.webui_dir, folder], check=True)
+                python, a1111_dir = self._a1111()
+                subprocess.run([python, MODEL_SCRIPT, a1111_dir, folder], check=True)
                 (folder / "complete").touch()
         return folder
 
@@ -65,10 +76,18 @@ class Installation:
         links = {f"models/{path.name}": path for path in self.small_models().iterdir() if path.is_dir()}
         links["extensions/sd-engines"] = CHECKOUT
         links["extensions/tests"] = Path(__file__).with_name("extension")
-        if controlnet and self.controlnet_dir:
+        if controlnet and self.controlnet_dir and self.host == "a1111":
             links["extensions/sd-webui-controlnet"] = self.controlnet_dir
         for name, target in links.items():
             (data_dir / name).parent.mkdir(parents=True, exist_ok=True)
             (data_dir / name).symlink_to(target, target_is_directory=True)
         (data_dir / "config.json").write_text(json.dumps(SETTINGS))
         return data_dir
+
+    def _a1111(self):
+        """The Python and the folder of the only WebUI that has the model classes."""
+        if self.host == "a1111":
+            return self.python, self.webui_dir
+        assert "SD_WEBUI_A1111_DIR" in os.environ, "Set SD_WEBUI_A1111_DIR: that WebUI writes the test models"
+        a1111_dir = Path(os.environ["SD_WEBUI_A1111_DIR"]).resolve()
+        return venv_python(a1111_dir), a1111_dir

@@ -18,6 +18,7 @@ SDXL_REFINER = "sdxl-refiner.safetensors"
 LORA = "my lora v1.5"
 HYPERNETWORK = "small"
 LORA_KINDS = ("LoRA", "LoCon", "DoRA", "LoHa", "LoKr", "IA3", "full", "norm", "GLoRA", "OFT")
+KINDS_THAT_A_HOST_IGNORES = {"a1111": (), "forge": ("IA3", "OFT"), "reforge": ("IA3",)}
 
 PROMPT = "a lighthouse on a cliff"
 SMALL_PROFILE = {
@@ -65,12 +66,16 @@ def unit(**fields):
 
 
 def units(*each):
-    return {"alwayson_scripts": {"ControlNet": {"args": list(each)}}}
+    return script("ControlNet", *each)
+
+
+def script(title, *arguments):
+    return {"alwayson_scripts": {title: {"args": list(arguments)}}}
 
 
 def trick(name, prompt=""):
     """One of those in `extension/scripts/sd_engines_tricks.py`."""
-    return {"alwayson_scripts": {"Tricks": {"args": [name, prompt]}}}
+    return script("Tricks", name, prompt)
 
 
 def prompt_of(tokens):

@@ -22,7 +22,10 @@ class Result:
 
     @classmethod
     def of(cls, images, infotext, counts=None):
-        pixels = np.stack([Image.open(io.BytesIO(base64.b64decode(image))) for image in images])
+        # The Forge family's grids and upscaled pictures gain an alpha channel as they are pasted together.
+        pixels = np.stack(
+            [Image.open(io.BytesIO(base64.b64decode(image))).convert("RGB") for image in images]
+        )
         fields = {
             key: json.loads(value) if value.startswith('"') else value
             for key, value in INFOTEXT_FIELD.findall(infotext.splitlines()[-1])

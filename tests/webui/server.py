@@ -17,6 +17,7 @@ FLAGS = [
     "--precision=full",
     "--opt-sdp-attention",
 ]
+FORGE_FLAGS = ["--always-cpu", "--all-in-fp32", "--vae-in-fp32", "--clip-in-fp32", "--attention-pytorch"]
 ENVIRONMENT = {
     "COMMANDLINE_ARGS": "",
     "CUDA_VISIBLE_DEVICES": "",
@@ -43,6 +44,10 @@ class Server:
         self.log_path = data_dir / "webui.log"
         self._command = [installation.python, "launch.py", f"--data-dir={data_dir}", f"--port={self.port}"]
         self._command += [*FLAGS, *flags]
+        if installation.host != "a1111":
+            # With its data elsewhere, Forge would not serve the page its own scripts.
+            self._command += [*FORGE_FLAGS, f"--gradio-allowed-path={installation.webui_dir}"]
+        self.host = installation.host
         self._webui_dir = installation.webui_dir
 
     def __enter__(self):

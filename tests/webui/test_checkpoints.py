@@ -111,7 +111,9 @@ def test_hires_checkpoint_of_another_architecture_takes_its_own_engine(webui, en
 
 def test_engine_returns_after_the_checkpoint_was_unloaded(webui, engine):
     generate_and_compare(webui, job())
+    closed = webui.call("GET", "/counts").get("closes", 0)
     webui.call("POST", "/sdapi/v1/unload-checkpoint")
+    assert webui.call("GET", "/counts")["closes"] > closed
     webui.call("POST", "/sdapi/v1/reload-checkpoint")
     (result,) = generate_and_compare(webui, job())
     assert_ran_on(result, engine)

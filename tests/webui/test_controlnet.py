@@ -42,7 +42,8 @@ def check_all_differ_on(engines, webui, *requests):
 
 def test_weight_schedule_and_modes(webui, engines):
     settings = [{}, {"weight": 0.5}, {"guidance_end": 0.1}, {"guidance_start": 0.1}]
-    settings += [{"control_mode": f"{what} is more important"} for what in ("My prompt", "ControlNet")]
+    if webui.server.host != "reforge":  # its own picture is the same in every mode
+        settings += [{"control_mode": f"{what} is more important"} for what in ("My prompt", "ControlNet")]
     settings += [{"model": "other_sd15_shuffle"}]  # its residuals are averaged over the picture
     check_all_differ_on(engines, webui, *(job(steps=8, **units(unit(**x))) for x in settings), job(steps=8))
 
@@ -100,8 +101,9 @@ def test_with_no_engine_that_fits_pytorch_takes_the_residuals(webui):
 
 
 def test_a_reference_unit_runs_on_pytorch_and_leaves_no_trace(webui, engines):
-    request = job(**units(unit(module="reference_adain+attn", model="None")))
+    # At a lower weight, Forge leaves out layers as narrow as ours.
+    request = job(**units(unit(module="reference_adain+attn", model="None", weight=2)))
     reference, after = generate_and_compare(webui, request, job())
     assert_all_differ(reference, after)
-    assert_fell_back(reference, "changes the UNet")
+    assert_fell_back(reference, "changes the UNet" if webui.server.host == "a1111" else "a reference unit")
     assert_ran_on(after, engines[0])

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.webui.checks import assert_all_differ, assert_fell_back, assert_ran_on, generate_and_compare
-from tests.webui.jobs import HYPERNETWORK, PROMPT, job, trick
+from tests.webui.jobs import HYPERNETWORK, PROMPT, SD1_SAME_CONFIG, job, script, trick, with_loras
 
 pytestmark = pytest.mark.webui
 
@@ -24,16 +24,53 @@ def check_fallback_between_plain_jobs(webui, engine, reason, **change):
 
 
 CHANGES = {
-    "hypernetwork": {"prompt": f"{PROMPT} <hypernet:{HYPERNETWORK}:1>"},
-    "tiling": {"tiling": True},
-    "token merging": {"settings": {"token_merging_ratio": 0.5}},
-    "Hypertile": {"settings": {"hypertile_enable_unet": True}},
+    "a1111": {
+        "hypernetwork": {"prompt": f"{PROMPT} <hypernet:{HYPERNETWORK}:1>"},
+        "tiling": {"tiling": True},
+        "token merging": {"settings": {"token_merging_ratio": 0.5}},
+        "Hypertile": {"settings": {"hypertile_enable_unet": True}},
+    },
+    "forge": {
+        "token merging": {"settings": {"token_merging_ratio": 0.5}},
+        "FreeU": script("FreeU Integrated (SD 1.x, SD 2.x, SDXL)", True, 1.5, 1.6, 0.9, 0.2, 0, 1),
+    },
+    "reforge": {
+        "token merging": {"settings": {"token_merging_ratio": 0.5}},
+        "tiling": {"tiling": True},
+        "FreeU": script("FreeU Integrated", True, 1.5, 1.6, 0.9, 0.2),
+    },
 }
 
 
-@pytest.mark.parametrize("reason", CHANGES)
-def test_change_to_the_unet(webui, engine, reason):
-    check_fallback_between_plain_jobs(webui, engine, reason, **CHANGES[reason])
+@pytest.mark.parametrize("reason", sorted(set().union(*CHANGES.values())))
+def test_change_to_the_unet(only_on, webui, engine, reason):
+    only_on(*(host for host in CHANGES if reason in CHANGES[host]))
+    check_fallback_between_plain_jobs(webui, engine, reason, **CHANGES[webui.server.host][reason])
+
+
+def test_guidance_takes_pytorch_for_its_own_calls_alone(only_on, webui, engine):
+    only_on("forge")
+    guidance = script("PerturbedAttentionGuidance Integrated", True, 12, 0, 0, 1)
+    guided, after = generate_and_compare(webui, job(**guidance), job())
+    assert_all_differ(guided, after)
+    assert (guided.engines, guided.counts["unet"]) == ({engine["id"]}, 2)
+    assert "Perturbed-Attention Guidance" in guided.fallback
+    assert_ran_on(after, engine)
+
+
+def test_low_bits_run_on_the_engine_unless_loras_stay_out_of_the_weights(only_on, webui, engine):
+    only_on("forge")
+    # Forge reads this setting when the checkpoint changes.
+    merged, apart = (
+        job(SD1_SAME_CONFIG, {"forge_unet_storage_dtype": storage}, prompt=with_loras("LoCon:1"))
+        for storage in ("float8-e4m3fn", "float8-e4m3fn (fp16 LoRA)")
+    )
+    results = [generate_and_compare(webui, request, job()) for request in (merged, apart)]
+    for result, plain in results:
+        assert_all_differ(result, plain)
+        assert_ran_on(plain, engine)
+    assert_ran_on(results[0][0], engine)
+    assert_fell_back(results[1][0], "applies LoRAs as each layer runs")
 
 
 @pytest.mark.parametrize("name", ["motion", "skips"])

@@ -5,6 +5,7 @@ import pytest
 from tests.webui.checks import assert_all_differ, assert_ran_on, generate_and_compare
 from tests.webui.client import EXPORT
 from tests.webui.jobs import (
+    KINDS_THAT_A_HOST_IGNORES,
     LORA,
     LORA_KINDS,
     SD1,
@@ -35,7 +36,8 @@ def check_all_differ_on(engine, webui, *requests):
 
 
 def test_every_kind(webui, engine):
-    check_all_differ_on(engine, webui, *(job(prompt=with_loras(f"{kind}:1")) for kind in LORA_KINDS), job())
+    kinds = [kind for kind in LORA_KINDS if kind not in KINDS_THAT_A_HOST_IGNORES[webui.server.host]]
+    check_all_differ_on(engine, webui, *(job(prompt=with_loras(f"{kind}:1")) for kind in kinds), job())
 
 
 def test_strengths_stacks_and_none(webui, engine):

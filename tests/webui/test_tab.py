@@ -30,7 +30,8 @@ def test_cancel_export_generate_delete(webui):
         webui.set_options(sd_unet=engine["label"])
 
         page.locator(".tab-nav button", has_text="txt2img").first.click()
-        page.locator("#txt2img_steps input[type=number]").fill("2")
+        for name, value in (("steps", "2"), ("width", "512"), ("height", "512")):
+            page.locator(f"#txt2img_{name} input[type=number]").fill(value)
         page.locator("#txt2img_generate").click()
         page.locator("#html_log_txt2img", has_text=f"ran on engine {engine['id']}").first.wait_for()
 

@@ -32,6 +32,7 @@ def inject():
 
     count(OrtBackend, "build", lambda _: "builds")
     count(OrtRunner, "bind", lambda _: "binds")
+    count(OrtRunner, "close", lambda _: "closes")
     count(OrtRunner, "run", lambda outputs: "unet" if len(outputs) == 1 else "controlnet")
     count(Hints, "encode", is_new)
 

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import uuid
 
 import gradio as gr
 import torch
@@ -47,6 +48,7 @@ class Tricks(scripts.Script):
             do_not_save_samples=True,
             do_not_save_grid=True,
         )
+        detail.scripts, detail.script_args = scripts.ScriptRunner(), ()
         result.image = processing.process_images(detail).images[0]
         job.extra_generation_params |= {f"Detail {x}": y for x, y in detail.extra_generation_params.items()}
 
@@ -79,5 +81,54 @@ class Tricks(scripts.Script):
         return lambda: script_callbacks.remove_callbacks_for_function(turn)
 
 
+class ForgeTricks(Tricks):
+    """The same tricks, on a copy of the host's patcher where it has a place for them."""
+
+    def process_batch(self, *_, **__):
+        self.undo = None
+
+    def process_before_every_sampling(self, job, trick, _prompt, **_):
+        if trick and trick != "detail":
+            self.patcher = job.sd_model.forge_objects.unet = job.sd_model.forge_objects.unet.clone()
+            self.undo = getattr(self, trick)()
+
+    def skips(self):
+        self.patcher.set_model_output_block_patch(lambda h, skip, _options: (h, skip / 2))
+
+    def blocks(self):
+        def kept(patches):
+            return {name: patch for name, patch in patches.items() if "input_blocks" not in name}
+
+        patcher = self.patcher
+        if hasattr(patcher, "lora_patches"):
+            patcher.lora_patches = {("blocks", *key[1:]): kept(x) for key, x in patcher.lora_patches.items()}
+        else:
+            patcher.patches, patcher.patches_uuid = kept(patcher.patches), uuid.uuid4()
+
+    def steps(self):
+        """Writes to weights in place after the first step, which in inference mode leaves no mark."""
+
+        def turn():
+            with torch.inference_mode():
+                for name, weight in unet().named_parameters():
+                    if name.endswith("to_v.weight"):
+                        weight.neg_()
+
+        def turn_once(step):
+            if step.denoiser.step == 1:
+                turn()
+
+        script_callbacks.on_cfg_denoiser(turn_once)
+        return lambda: (script_callbacks.remove_callbacks_for_function(turn_once), turn())
+
+
 def unet():
-    return shared.sd_model.model.diffusion_model
+    patchers = getattr(shared.sd_model, "forge_objects", None)
+    return (patchers.unet if patchers else shared.sd_model).model.diffusion_model
+
+
+# The WebUI runs every script class that it finds here.
+if "modules_forge" in sys.modules:
+    del Tricks
+else:
+    del ForgeTricks
