@@ -17,13 +17,13 @@ from .._gpu import Stream
 from .._graphs.ports import Tensors
 from .._unet.call import Outputs
 from ._graph_file import GraphFile
+from ._providers import shrink_arena
 
 _log = logging.getLogger(__name__)
 
 _MOST_GRAPHS = 4  # two lengths of prompt, each with and without a ControlNet
 _RUNS_BEFORE_CAPTURE = 2
 """They plan the convolutions and grow the arena, which a capture must not do."""
-_FATAL_ONLY = 4
 
 
 @dataclass
@@ -70,12 +70,8 @@ class CudaSession:
         if not self._slots:
             return
         self._stream.wait()
-        # An arena shrinks only as a run ends. This run is stopped before its first kernel.
-        options = onnxruntime.RunOptions()
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{self._file.device.index}")
-        options.terminate, options.log_severity_level = True, _FATAL_ONLY
-        with self._stream.joined(), contextlib.suppress(RuntimeError):
-            self._session.run_with_iobinding(self._io, options)
+        with self._stream.joined():
+            shrink_arena(self._session, self._io, f"gpu:{self._file.device.index}")
         self._slots.clear()
 
     def unbind(self) -> None:

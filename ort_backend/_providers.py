@@ -28,6 +28,7 @@ _OUT_OF_MEMORY = (
     "8007000e",
 )
 _ERRORS_ONLY = 3
+_FATAL_ONLY = 4
 # Left out are the TensorRT kernels that older GPUs would get, which scale the scores in fp16.
 _FLASH_ATTENTION, _EFFICIENT_ATTENTION, _PLAIN_ATTENTION = 1, 2, 16
 _TENSORRT_ATTENTION_SWITCHES = ("ORT_DISABLE_FUSED_ATTENTION", "ORT_DISABLE_FUSED_CROSS_ATTENTION")
@@ -42,9 +43,11 @@ class Provider:
     def session_options(self) -> onnxruntime.SessionOptions:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _ERRORS_ONLY
-        # Both would keep the scratch memory of the largest picture so far.
-        options.enable_mem_pattern = False
-        options.enable_cpu_mem_arena = False
+        options.enable_mem_pattern = False  # it would keep a block for each shape
+        # Fresh pages for every tensor can cost a fifth of a step. Weights stay out, so that it can shrink.
+        options.enable_cpu_mem_arena = self.kind == "cpu"
+        if self.kind == "cpu":
+            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         # torch runs between our calls, on the same cores.
         options.intra_op_num_threads = torch.get_num_threads() if self.kind == "cpu" else 1
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -147,3 +150,12 @@ def _proven(provider: Provider) -> Provider:
     with runtime_errors(f"start {_NAMES[provider.kind]}"):
         open_probe(provider)
     return provider
+
+
+def shrink_arena(session: onnxruntime.InferenceSession, io: onnxruntime.IOBinding, place: str) -> None:
+    """An arena shrinks only as a run ends. This run is stopped before its first kernel."""
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", place)
+    options.terminate, options.log_severity_level = True, _FATAL_ONLY
+    with contextlib.suppress(RuntimeError):
+        session.run_with_iobinding(io, options)

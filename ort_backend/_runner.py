@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import onnxruntime
+import torch
 
 from .._graphs.device_weights import DeviceWeights
 from .._graphs.ports import Port, Tensors
@@ -19,7 +20,7 @@ from .._unet.call import Outputs
 from .._weights.lazy import Weights
 from ._graph_file import GraphFile
 from ._packing import checksum
-from ._providers import Provider, runtime_errors
+from ._providers import Provider, runtime_errors, shrink_arena
 
 _ROOM_TO_PACK = 1.05
 """A margin over the memory that packing is reckoned to need."""
@@ -35,12 +36,15 @@ class OrtRunner:
         self._weights: DeviceWeights | None = None
         self._packed: str | None = None
         """The checksum of the weights that the session has a copy of."""
+        self._scratch_for: torch.Size | None = None
+        """The size of the latest latent, while the session keeps scratch memory."""
 
     def copied(self, weights: Weights) -> Collection[str]:
         return self._file.copied(weights)
 
     def bind(self, weights: Weights) -> None:
         file = self._file
+        self.trim()
         self._io = self._weights = None
         with runtime_errors("load the engine"):
             if file.is_baked:
@@ -60,17 +64,23 @@ class OrtRunner:
         assert self._session is not None, "bind() comes first"
         file = self._file
         with runtime_errors("run the engine"):
+            if (size := inputs["latent"].shape[2:]) != self._scratch_for:
+                self.trim()
             io = self._io_with_weights(self._session)
             given = {name: file.ports.inputs[name].fitted(x, self._device) for name, x in inputs.items()}
             outputs = file.empty_outputs(given)
             file.bind(io, file.no_residuals | given, outputs)
+            self._scratch_for = size
             self._session.run_with_iobinding(io)
             return list(outputs.values())
 
     def trim(self) -> None:
-        """These sessions keep no scratch memory."""
+        if self._scratch_for is not None and self._io is not None and self._provider.kind == "cpu":
+            shrink_arena(self._session, self._io, "cpu:0")
+        self._scratch_for = None
 
     def unbind(self) -> None:
+        self.trim()
         self._io = self._weights = None
         if (
             self._packed is not None or self._file.is_baked
@@ -79,7 +89,7 @@ class OrtRunner:
 
     def close(self) -> None:
         held_memory = self._session is not None
-        self._io = self._weights = self._session = self._packed = None
+        self._io = self._weights = self._session = self._packed = self._scratch_for = None
         if held_memory:
             return_freed_memory(self._device)
 

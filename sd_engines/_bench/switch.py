@@ -71,6 +71,7 @@ def time_switch(host: DiffusersHost, loaded: Loaded, loras: int, switches: int, 
     (*_, result), steps_seconds = timed(lambda: [step() for _ in range(STEPS_AFTER)], device)
     expected, eager_after = eager()
 
+    binding.trim()
     before = settled_bytes(device)
     for seed in range(1, switches):
         progress.report(0.9, f"Switch {seed + 1} of {switches}")
