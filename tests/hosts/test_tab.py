@@ -106,7 +106,7 @@ def test_a_user_rebuilds_bakes_benchmarks_and_sees_the_doctor(tab, host, adapter
     (engine,) = adapter.store.engines()
     assert (engine.recipe.target, engine.recipe.profile) == (None, stale.recipe.profile)
 
-    def fail(request, _progress):
+    def fail(_service, request, _progress):
         raise BuildFailed(f"No {request.backend} {request.precision} {request.weights.value}:\n<a>\n<b>")
 
     monkeypatch.setattr("sd_engines.hosts._webui.service.WebUIService.export", fail)
