@@ -93,9 +93,9 @@ def shallow(family):
     return build(family, **CONFIGS["tiny"], attention_head_dim=2)
 
 
-def controlnet(family="tiny", seed=0):
+def controlnet(family="tiny", seed=0, **changes):
     """Fresh, its last layers would be zeros."""
-    config = {name: value for name, value in CONFIGS[family].items() if name != "up_block_types"}
+    config = {name: value for name, value in CONFIGS[family].items() if name != "up_block_types"} | changes
     torch.manual_seed(seed)
     model = ControlNetModel(
         **config, cross_attention_dim=CONTEXT_WIDTH, conditioning_embedding_out_channels=(8, 8, 8, 8)

@@ -40,8 +40,9 @@ def test_every_family_builds_with_the_default_preset(family, store, tmp_path):
     assert _FUSED_ATTENTION in plan_of(engine)
 
 
-def test_a_controlnet_builds(store):
-    engine = build(store, models.controlnet().state_dict())
+def test_a_controlnet_builds(store, tmp_path):
+    models.controlnet(attention_head_dim=2).save_pretrained(tmp_path / "controlnet")
+    engine = build(store, tmp_path / "controlnet")
     assert engine.family == "SD 1.x ControlNet"
     assert _FUSED_ATTENTION in plan_of(engine)
 
