@@ -82,9 +82,8 @@ class OrtRunner:
     def unbind(self) -> None:
         self.trim()
         self._io = self._weights = None
-        if (
-            self._packed is not None or self._file.is_baked
-        ):  # any other session holds no weights, and can stay
+        # Any other session holds no weights, and can stay.
+        if self._packed is not None or self._file.is_baked:
             self.close()
 
     def close(self) -> None:

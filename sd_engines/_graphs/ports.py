@@ -32,9 +32,9 @@ class Port(NamedTuple):
         axes = tuple(axis.dim_param or axis.dim_value for axis in tensor.shape.dim)
         return cls(value.name, _DTYPES[tensor.elem_type], axes)
 
-    def shape(self, sizes: Mapping[str, int] | None = None) -> tuple[int, ...]:
-        """A dynamic axis that `sizes` leaves out is one element long."""
-        return tuple(axis if isinstance(axis, int) else (sizes or {}).get(axis, 1) for axis in self.axes)
+    def shape(self) -> tuple[int, ...]:
+        """With every dynamic axis one element long."""
+        return tuple(axis if isinstance(axis, int) else 1 for axis in self.axes)
 
     def shape_in(self, call: CallShape) -> tuple[int, ...]:
         return tuple(axis if isinstance(axis, int) else _size_of(axis, call) for axis in self.axes)

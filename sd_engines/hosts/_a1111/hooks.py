@@ -17,7 +17,7 @@ from sgm.modules.diffusionmodules import openaimodel as sgm_unet
 
 from ..._unet.call import Call
 from .._webui.adapter import Adapter
-from .._webui.hooks import patch_in, register_callbacks, wrap
+from .._webui.hooks import patch_in, register_callbacks, release_before, wrap
 from . import controlnet
 from .host import A1111
 
@@ -44,16 +44,12 @@ def _patched_in_adapter() -> Adapter:
             return controlnet.run_with_units(adapter, unet, *args, **kwargs)
         return original(unet, *args, **kwargs)
 
-    def release_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        adapter.release()
-        return original(*args, **kwargs)
-
     patch_in(adapter)
     for unet_class in (ldm_unet.UNetModel, sgm_unet.UNetModel):
         wrap(unet_class, "forward", forward)
         wrap(unet_class, "__call__", call)
-    wrap(sd_models, "send_model_to_cpu", release_first)
-    wrap(sd_models, "send_model_to_trash", release_first)
+    release_before(adapter, sd_models, "send_model_to_cpu")
+    release_before(adapter, sd_models, "send_model_to_trash")
     return adapter
 
 

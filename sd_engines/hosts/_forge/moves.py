@@ -11,7 +11,7 @@ from typing import Any
 from modules import sd_models
 
 from .._webui.adapter import Adapter
-from .._webui.hooks import wrap
+from .._webui.hooks import release_before, wrap
 from .fork import FORK, code
 
 Test = Callable[..., object]
@@ -66,10 +66,6 @@ def follow(adapter: Adapter) -> None:
         if hasattr(owner, name):
             wrap(owner, name, step_aside)
 
-    def release_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        adapter.release()
-        return original(*args, **kwargs)
-
     def release_for_another(
         original: Callable[..., Any], data: Any, model: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -80,8 +76,8 @@ def follow(adapter: Adapter) -> None:
     for name, test in _CHANGES.items():
         before(code(FORK.patcher).ModelPatcher, name, test)
     before(getattr(sys.modules.get("backend.patcher.lora"), "LoraLoader", None), "refresh", _has_other_loras)
-    wrap(code(FORK.memory), "unload_all_models", release_first)
+    release_before(adapter, code(FORK.memory), "unload_all_models")
     for name in ("unload_model_weights", "complete_model_teardown"):
         if hasattr(sd_models, name):
-            wrap(sd_models, name, release_first)
+            release_before(adapter, sd_models, name)
     wrap(type(sd_models.model_data), "set_sd_model", release_for_another)

@@ -129,7 +129,6 @@ class Adapter:
         timesteps: torch.Tensor,
         context: torch.Tensor,
         y: torch.Tensor | None,
-        objection: str | None = None,
     ) -> Outputs | None:
         """Its unscaled residuals, with the middle block's last; or None when PyTorch must run."""
 
@@ -140,6 +139,7 @@ class Adapter:
         with self.lock:
             if (choice := self._choice(controlnet)) is None:
                 return None
+            objection = None
             if getattr(controlnet, "control_add_embedding", None) is not None:
                 objection = "there are no engines for Union ControlNets"
             elif hasattr(controlnet.get_submodule("time_embed.0"), "up"):

@@ -54,7 +54,7 @@ class Audit:
             if not any(map(Path(file).is_relative_to, places)):
                 subject = "UNet" if hasattr(module, "output_blocks") else "ControlNet"
                 return f"{self._owner(file)} changes the {subject} in a way that engines do not reproduce"
-        return next(filter(None, map(self.odd_setting, module.modules())), None)
+        return next(filter(None, map(_odd_setting, module.modules())), None)
 
     def replaced_forward(self, module: torch.nn.Module) -> str:
         """Why a step never reached the class's own `forward`."""
@@ -90,9 +90,6 @@ class Audit:
     def inside(self, item: object) -> list[object] | None:
         """What a callable object of the host's calls in turn, if it is one."""
         return None
-
-    def odd_setting(self, layer: torch.nn.Module) -> str | None:
-        return _odd_setting(layer)
 
     def _owner(self, file: str) -> str:
         place = _place_of(file)

@@ -43,6 +43,14 @@ def patch_in(adapter: Adapter) -> None:
     wrap(sd_unet, "get_unet_option", hide_our_options)
 
 
+def release_before(adapter: Adapter, owner: object, name: str) -> None:
+    def release_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        adapter.release()
+        return original(*args, **kwargs)
+
+    wrap(owner, name, release_first)
+
+
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
     """The patch stays for good: taking it out would drop any that an extension laid over it."""
     original = getattr(owner, name)
