@@ -9,12 +9,12 @@ import torch
 from .._backends import Runner
 from .._engine import GRAPH_VERSION, Engine, Recipe, WeightMode
 from .._graphs.baking import write_baked
+from .._model import Model
 from .._precision import Precision
 from .._progress import Progress
-from .._unet.graph import write_unet
-from .._unet.model import Model
 from ._cuda_layers import CudaLayers
 from ._cuda_runner import CudaRunner
+from ._graph_file import NEVER_REPLAYED
 from ._layers import FusedLayers
 from ._providers import open_provider
 from ._runner import OrtRunner
@@ -40,7 +40,9 @@ class OrtBackend:
         progress.report(0.1, "Writing the graph")
         shapes, precision, device = model.architecture.weight_shapes, recipe.precision, recipe.device
         layers = CudaLayers(shapes, precision) if device == "cuda" else FusedLayers(shapes, precision, device)
-        graph = write_unet(model.architecture, layers, recipe.upsampling)
+        graph = model.architecture.write(layers, recipe.upsampling)
+        if not model.architecture.is_launch_bound:
+            graph.metadata_props.add(key=NEVER_REPLAYED)
         if recipe.weights is WeightMode.BAKED:
             write_baked(graph, model.weights, folder / _GRAPH_FILE, progress)
         else:

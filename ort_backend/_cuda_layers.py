@@ -3,9 +3,9 @@
 Images are [batch, height, width, channels] and tokens [batch, length, channels], so one is a view of the
 other. A layer that is outside a kernel's limits is written in plainer operators.
 
-The graph must also survive being replayed as a CUDA graph. That rules out two standard operators: a `Concat`
-of unequal parts reads a table from host memory that is freed after the run, and a `Gemm` with a bias reads
-a row of ones that moves when it grows.
+A UNet's graph must also survive being replayed as a CUDA graph. That rules out two standard operators: a
+`Concat` of unequal parts reads a table from host memory that is freed after the run, and a `Gemm` with a bias
+reads a row of ones that moves when it grows.
 """
 
 import math
@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 from .._binding import MOST_COPIED
 from .._graphs.builder import Value
-from .._graphs.layers import Layers
 from .._graphs.weight_inputs import WeightInput
 from .._precision import Precision
 from .._weights.lazy import Shape
-from ._layers import CONTRIB
+from ._layers import CONTRIB, CommonLayers
 
 _GEGLU_WIDTHS = (2560, 5120, 6144, 10240, 12288)
 _GROUP_WIDTHS = range(2, 513, 2)
@@ -35,7 +34,7 @@ class _Biased(NamedTuple):
     channels: int
 
 
-class CudaLayers(Layers):
+class CudaLayers(CommonLayers):
     axis_order = "NHWC"
 
     def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision) -> None:
@@ -44,21 +43,24 @@ class CudaLayers(Layers):
         # Packing the context's keys and values saves little, and would alone take SDXL over the limit.
         self._packs_context = _share_copied_anyway(weight_shapes) > MOST_COPIED
 
-    def conv(self, name: str, image: Value, stride: int = 1) -> Value:
+    def conv(self, name: str, image: Value, stride: int = 1, is_padded: bool = True) -> Value:
         channels, in_channels, *kernel = self._shapes[f"{name}.weight"]
         if kernel == [1, 1] and stride == 1:
             return self.linear(name, image)
         derived = WeightInput((f"{name}.weight",), "channels_last")
         weight = self.graph.input(derived.name, self.precision, (channels, *kernel, in_channels))
-        window = {"kernel_shape": kernel, "pads": [kernel[0] // 2] * 4, "strides": [stride] * 2}
+        window = {"kernel_shape": kernel, "pads": [is_padded * (kernel[0] // 2)] * 4, "strides": [stride] * 2}
         return self._with_bias(name, self._fused("NhwcConv", image, weight, **window))
 
     def linear(self, name: str, tokens: Value) -> Value:
         shape = self._shapes[f"{name}.weight"]
         weight = self.graph.weight(f"{name}.weight", self.precision, shape)
         if len(shape) > 2:
-            weight = self.reshape(weight, *shape[:2])
+            weight = self.reshape(weight, shape[0], math.prod(shape[1:]))
         return self._with_bias(name, self._fused("FusedMatMul", tokens, weight, transB=1))
+
+    def project(self, name: str, x: Value) -> Value:
+        return self.linear(name, x)
 
     def group_norm(self, name: str, image: Value, groups: int, eps: float) -> Value:
         if not self._fits_group_norm(name, groups):
@@ -114,9 +116,6 @@ class CudaLayers(Layers):
         operands = (widened(x, head_width, spare) for x in (query, key, value))
         mixed = self._fused("MultiHeadAttention", *operands, num_heads=heads, scale=head_width**-0.5)
         return widened(mixed, head_width + spare, -spare)
-
-    def gelu(self, x: Value) -> Value:
-        return self._fused("Gelu", x)
 
     def geglu(self, name: str, tokens: Value) -> Value:
         if self._shapes[f"{name}.weight"][0] not in _GEGLU_WIDTHS:

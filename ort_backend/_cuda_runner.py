@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
+from .._call import Outputs
 from .._gpu import Stream
 from .._graphs.device_weights import DeviceWeights
-from .._graphs.ports import Tensors
+from .._graphs.ports import Tensors, lead_shape
 from .._machine import return_freed_memory
-from .._unet.call import Outputs
 from .._weights.lazy import Weights
 from ._cuda_session import CudaSession
 from ._filters import Filters
@@ -50,7 +50,7 @@ class CudaRunner:
         with runtime_errors("run the engine"):
             try:
                 self._follow(self._weights)
-                return self._session_for(inputs["latent"].shape).run(inputs, self._weights.tensors())
+                return self._session_for(lead_shape(inputs)).run(inputs, self._weights.tensors())
             except Exception:
                 self.trim()  # so that a smaller batch, or PyTorch, finds room
                 raise

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import onnxruntime
 import torch
 
+from .._call import Outputs
 from .._gpu import Stream
 from .._graphs.ports import Tensors
-from .._unet.call import Outputs
 from ._graph_file import GraphFile
 from ._providers import shrink_arena
 
@@ -41,7 +41,7 @@ class CudaSession:
         """A graph that was not written for CUDA needs the runtime's optimiser, and is not safe to replay."""
         self._file = file
         self._stream = stream
-        self._may_capture = is_tuned
+        self._may_capture = is_tuned and file.is_replayable
         self._session = file.open_session(filters, as_written=is_tuned, stream=stream.handle)
         self._io: onnxruntime.IOBinding | None = None
         self._slots: dict[tuple[tuple[str, torch.Size], ...], _Slot] = {}

@@ -1,5 +1,6 @@
 """An engine's graph, and the sessions that are opened on it."""
 
+import functools
 from collections.abc import Collection
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 
 from .._graphs.baking import with_constants
 from .._graphs.device_weights import DeviceWeights
-from .._graphs.ports import Port, Ports, Tensors, shape_of_call
+from .._graphs.ports import Port, Ports, Tensors
 from .._graphs.weight_inputs import WeightInput
 from .._machine import require_room
 from .._weights.lazy import Weights
@@ -18,7 +19,10 @@ from ._filters import Filters, beside_placeholder, split_filters
 from ._packing import worth_packing
 from ._providers import Provider, open_probe, runtime_errors
 
-_NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16}
+NEVER_REPLAYED = "never_replayed"
+"""Marks a graph whose nodes may not survive in a CUDA graph."""
+
+_NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.int32: np.int32}
 
 
 class GraphFile:
@@ -37,6 +41,7 @@ class GraphFile:
                 if port.is_optional
             }
         self.is_baked = not self.ports.weights
+        self.is_replayable = all(entry.key != NEVER_REPLAYED for entry in self._graph.metadata_props)
 
     def copied(self, weights: Weights) -> Collection[str]:
         if self.is_baked:
@@ -44,13 +49,14 @@ class GraphFile:
         filters = {each.sources[0] for each in Filters(self.filters, self.device).copies(weights)}
         return filters | DeviceWeights(self.ports.weights, weights, self.device).copied_sources()
 
+    @functools.cached_property
     def worth_packing(self) -> dict[WeightInput, Port]:
         return self.ports.weights if self._provider.kind == "directml" else worth_packing(self._graph)
 
     def empty_outputs(self, inputs: Tensors) -> Tensors:
-        shape = shape_of_call(inputs)
+        sizes = self.ports.sizes_of(inputs)
         return {
-            port.name: torch.empty(port.shape_in(shape), dtype=port.dtype, device=self.device)
+            port.name: torch.empty(port.shape_in(sizes), dtype=port.dtype, device=self.device)
             for port in self.ports.outputs
         }
 

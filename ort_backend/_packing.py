@@ -18,7 +18,7 @@ def worth_packing(graph: onnx.ModelProto) -> dict[WeightInput, Port]:
     A linear layer runs as fast on PyTorch's own tensor. So does a convolution on so small an image, and
     SD 1.5 has half of its filters there.
     """
-    read = {name for node in graph.graph.node if node.op_type == "Conv" for name in node.input}
+    read = {name for node in graph.graph.node if _is_planar_conv(node) for name in node.input}
     weights = Ports(graph).weights.items()  # in running order
     convolutions = [
         (weight, port) for weight, port in weights if port.name in read or port.axes[2:] == (3, 3)
@@ -29,6 +29,11 @@ def worth_packing(graph: onnx.ModelProto) -> dict[WeightInput, Port]:
     if len(halvings) >= _HALVINGS_TO_A_SMALL_IMAGE:
         del convolutions[halvings[-1] : min(doublings, default=len(names))]
     return dict(convolutions)
+
+
+def _is_planar_conv(node: onnx.NodeProto) -> bool:
+    """The runtime repacks no others."""
+    return node.op_type == "Conv" and len(onnx.helper.get_node_attr_value(node, "strides")) == 2
 
 
 def checksum(weights: Tensors) -> str:

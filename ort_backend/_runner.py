@@ -12,11 +12,11 @@ from pathlib import Path
 import onnxruntime
 import torch
 
+from .._call import Outputs
 from .._graphs.device_weights import DeviceWeights
-from .._graphs.ports import Port, Tensors
+from .._graphs.ports import Port, Tensors, lead_shape
 from .._graphs.weight_inputs import WeightInput
 from .._machine import free_bytes, return_freed_memory
-from .._unet.call import Outputs
 from .._weights.lazy import Weights
 from ._graph_file import GraphFile
 from ._packing import checksum
@@ -50,8 +50,8 @@ class OrtRunner:
             if file.is_baked:
                 self._session = self._session or file.open_session()
                 return
-            packable = file.worth_packing()
-            if self._session is None or self._packed is not None:
+            packable = file.worth_packing
+            if packable and (self._session is None or self._packed is not None):
                 self._pack(packable, weights)
             self._session = self._session or file.open_session()
             inputs = file.ports.weights
@@ -64,7 +64,7 @@ class OrtRunner:
         assert self._session is not None, "bind() comes first"
         file = self._file
         with runtime_errors("run the engine"):
-            if (size := inputs["latent"].shape[2:]) != self._scratch_for:
+            if (size := lead_shape(inputs)[2:]) != self._scratch_for:
                 self.trim()
             io = self._io_with_weights(self._session)
             given = {name: file.ports.inputs[name].fitted(x, self._device) for name, x in inputs.items()}

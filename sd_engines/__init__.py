@@ -10,8 +10,9 @@ from ._errors import EngineError
 
 if TYPE_CHECKING:
     from ._library import load_unet
+    from .hosts._diffusers.pipeline import accelerate, restore
 
-__all__ = ["EngineError", "load_unet"]
+__all__ = ["EngineError", "accelerate", "load_unet", "restore"]
 
 # A checkout keeps `ui` and the back ends beside this package; a wheel has them inside it.
 if not (_Path(__file__).parent / "ort_backend").is_dir():
@@ -24,4 +25,8 @@ def __getattr__(name: str) -> object:
         from ._library import load_unet
 
         return load_unet
+    if name in ("accelerate", "restore"):
+        from .hosts._diffusers import pipeline
+
+        return getattr(pipeline, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

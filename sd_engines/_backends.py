@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ._call import Outputs
 from ._engine import Engine, Recipe, WeightMode
 from ._errors import EngineError, one_line
+from ._model import Model
 from ._precision import Precision
 from ._progress import Progress
-from ._unet.call import Outputs
-from ._unet.model import Model
 from ._weights.lazy import Weights
 
 

@@ -8,19 +8,17 @@ import torch
 
 from ._backends import Backend, Runner, open_backends
 from ._check import Unchecked, compare, machine
-from ._engine import Engine, WeightMode
+from ._engine import Engine, Upsampling, WeightMode
 from ._errors import EngineError
 from ._machine import has_own_memory, torch_memory_errors, with_index
+from ._model import Model
 from ._parking import Parking
 from ._precision import Precision
 from ._profiles import CallShape
 from ._progress import Progress
+from ._reference import Reference, library_module, library_reference, reference_dtype
 from ._staleness import marked_if_stale
 from ._store import is_intact
-from ._unet.architecture import Upsampling
-from ._unet.call import Call
-from ._unet.model import Model
-from ._unet.reference import Reference, diffusers_module, diffusers_reference, reference_dtype
 
 MOST_COPIED = 0.3
 """The share of the weights that may be on a GPU twice."""
@@ -29,11 +27,11 @@ ReferenceFor = Callable[[Model, torch.device, Precision], Reference]
 """Raises `Unchecked` when there is no PyTorch module to compare with."""
 
 
-def _diffusers(model: Model, device: torch.device, precision: Precision) -> Reference:
+def _from_its_library(model: Model, device: torch.device, precision: Precision) -> Reference:
     try:
         dtype = reference_dtype(device, precision)
         with torch_memory_errors():
-            return diffusers_reference(diffusers_module(model, device, dtype))
+            return library_reference(model.architecture, library_module(model, device, dtype))
     except EngineError as error:
         raise Unchecked(str(error).partition(". ")[0].rstrip(".")) from error
 
@@ -47,7 +45,7 @@ class Binding:
         device: torch.device,
         backend: str = "auto",
         upsampling: Upsampling = Upsampling.CROP_FIRST,
-        reference_for: ReferenceFor = _diffusers,
+        reference_for: ReferenceFor = _from_its_library,
         parking: Parking | None = None,
     ) -> None:
         self.model = model
@@ -139,7 +137,7 @@ class Binding:
             check = compare(
                 lambda: self.runner(engine),
                 lambda: self.reference_for(self.model, self.device, precision),
-                Call.example(self.model.architecture, shape, self.device),
+                self.model.architecture.example(shape, self.device),
                 precision,
                 here,
                 progress,

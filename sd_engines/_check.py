@@ -6,13 +6,13 @@ from collections.abc import Callable
 import torch
 
 from ._backends import Backend, Runner
+from ._call import Call, Outputs
 from ._engine import Check
 from ._errors import EngineError, OutOfMemory
 from ._machine import processor_name, return_freed_memory, timed, torch_memory_errors
 from ._precision import Precision
 from ._progress import Progress
-from ._unet.call import Call, Outputs
-from ._unet.reference import Reference
+from ._reference import Reference
 
 FP32_ERROR_LIMIT = 1e-4
 _TIMES_PYTORCH_ERROR = 2
@@ -49,7 +49,7 @@ def compare(
     progress: Progress,
 ) -> Check:
     """PyTorch goes first and frees its memory, so that the two never compete for a GPU's."""
-    device, start = call.latent.device, progress.fraction
+    device, start = call.lead.device, progress.fraction
 
     def reporter(share: float, stage: str) -> Callable[[], None]:
         return lambda: progress.report(start + share * (0.95 - start), stage)
@@ -99,10 +99,10 @@ def _best_time(
     """The fastest of at least two runs: a cold start and other programs can only add time."""
     seconds: list[float] = []
     # On a GPU the second run records a CUDA graph, and only the third is like those of a job.
-    cold_runs = 2 if call.latent.is_cuda else 1
+    cold_runs = 2 if call.lead.is_cuda else 1
     while True:
         before_each()
-        result, elapsed = timed(lambda: run(call), call.latent.device)
+        result, elapsed = timed(lambda: run(call), call.lead.device)
         seconds.append(elapsed)
         if sum(seconds[cold_runs:]) > _TIMING_SECONDS or len(seconds) == _MOST_RUNS:
             return result, min(seconds)

@@ -1,6 +1,7 @@
 """The `sd-engines` command's arguments and exit statuses. It imports torch only once they have parsed."""
 
 import argparse
+import importlib
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -10,8 +11,10 @@ from ._install import activate
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
+_BY_THEMSELVES = ("export",)
+"""The commands that have a module of their own."""
 _DEVICE_HELP = "cpu, cuda or cuda:N (default: cuda where torch has it)"
-_MODEL_HELP = "a .safetensors checkpoint, or the folder of a diffusers pipeline or UNet"
+_MODEL_HELP = "a .safetensors checkpoint, or the folder of a diffusers pipeline or of one of its models"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,12 +36,14 @@ def _command(name: str) -> Callable[..., int]:
         return doctor_command
     activate()  # under a WebUI's Python, the runtimes are the extension's own
     try:
-        from . import _commands
+        module = importlib.import_module(
+            f"._{name}_command" if name in _BY_THEMSELVES else "._commands", __package__
+        )
     except (ImportError, OSError) as error:
         raise EngineError(
             f"A package does not import: {one_line(error)}. Run `sd-engines doctor`."
         ) from error
-    command: Callable[..., int] = getattr(_commands, f"{name}_command")
+    command: Callable[..., int] = getattr(module, f"{name}_command")
     return command
 
 
@@ -64,10 +69,18 @@ def _parser() -> argparse.ArgumentParser:
         ("height", "pixels"),
         ("width", "pixels"),
         ("tokens", "prompt tokens"),
+        ("frames", "a video's frames"),
     ):
         export.add_argument(
             f"--{flag}", type=_range, metavar="N|MIN,OPT,MAX", help=f"{unit}, in place of the preset's"
         )
+    export.add_argument(
+        "--parts",
+        type=_names,
+        metavar="NAME,...",
+        help="all, or some of denoiser, text-encoder, vae-encoder and vae-decoder "
+        "(default: the denoiser; for video, all)",
+    )
     weights = export.add_mutually_exclusive_group()
     for flag, mode, summary in (
         ("bake", "baked", "build this model's weights into the engine, which then serves no other"),
@@ -106,10 +119,14 @@ def _parser() -> argparse.ArgumentParser:
     bench = command("bench", "Race torch.compile and every kind of engine against eager PyTorch.")
     source = bench.add_mutually_exclusive_group()
     source.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL_HELP)
-    source.add_argument("--layout", help="with random weights: small, sd15 (the default), sd21 or sdxl")
+    source.add_argument(
+        "--layout",
+        help="with random weights: small, sd15 (the default), sd21, sdxl, sd3-medium, ltx-2b or vae-decoder",
+    )
     bench.add_argument(
         "--size", type=_size, default=(512, 512), metavar="WxH", help="pixels (default: 512x512)"
     )
+    bench.add_argument("--frames", type=_count, metavar="N", help="of a video (default: 49)")
     bench.add_argument(
         "--batch", type=_count, default=2, metavar="N", help="UNet batch; 2 (the default) is one picture"
     )
@@ -118,7 +135,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument(
         "--contenders",
-        type=lambda text: [name.strip() for name in text.split(",")],
+        type=_names,
         metavar="NAME,...",
         help="of trt, trt-refit, trt-baked, ort, ort-baked and compile (default: all)",
     )
@@ -159,6 +176,10 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a count; give a whole number from 1 up")
     return int(text)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def _gpu_arch(text: str) -> int:

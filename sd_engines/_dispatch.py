@@ -12,6 +12,7 @@ import torch
 
 from ._backends import Runner
 from ._binding import Binding
+from ._call import Call, Outputs
 from ._engine import Engine
 from ._errors import EngineError, NotFinite, OutOfMemory
 from ._precision import Precision
@@ -19,7 +20,6 @@ from ._profiles import CallShape
 from ._progress import Progress
 from ._router import Demand, Refusal, Route, route
 from ._store import Store, is_intact
-from ._unet.call import Call, Outputs
 
 
 class Choice(NamedTuple):
@@ -47,7 +47,7 @@ class Dispatcher:
 
     def __init__(self, binding: Binding, store: Store) -> None:
         self.binding = binding
-        self._store = store
+        self.store = store
         self._engines: dict[str, Engine] | None = None
         self._routes: dict[tuple[Choice, CallShape, bool], Route | Refusal] = {}
         self._routed_for = binding.model
@@ -64,7 +64,7 @@ class Dispatcher:
 
     def forget(self, engine_id: str) -> None:
         """The engine is about to leave the store. Its runner goes first, unless another engine shares it."""
-        others = (engine for engine in self._store.engines() if engine.id != engine_id)
+        others = (engine for engine in self.store.engines() if engine.id != engine_id)
         if self.binding.loaded_key not in map(self.binding.key, others):
             self.binding.unload()
         self._checked.pop(engine_id, None)
@@ -77,7 +77,7 @@ class Dispatcher:
         if self._routed_for is not self.binding.model:  # a baked engine serves only its own weights
             self._routes.clear()
             self._routed_for = self.binding.model
-        key = (choice, call.shape, bool(call.adapter))
+        key = (choice, call.shape, call.has_adapter)
         picked = self._routes.get(key)
         if picked is None or (isinstance(picked, Route) and self._is_swap(picked.engine)):
             picked = self._routes[key] = self._pick(*key)
@@ -129,7 +129,7 @@ class Dispatcher:
 
     def _known_engines(self) -> dict[str, Engine]:
         if self._engines is None:
-            seen = map(self.binding.as_seen_here, self._store.engines())
+            seen = map(self.binding.as_seen_here, self.store.engines())
             self._engines = {
                 each.id: each if each.check or each.stale else self._checked.get(each.id, each)
                 for each in seen
@@ -140,7 +140,7 @@ class Dispatcher:
         engine = self._checked[engine.id] = self.binding.checked(engine, shape, Progress())
         if engine.check is not None:
             with contextlib.suppress(EngineError):  # in a read-only store, the result lasts for this process
-                self._store.update(engine)
+                self.store.update(engine)
         return engine
 
     def _is_swap(self, engine: Engine) -> bool:
@@ -153,7 +153,7 @@ class Dispatcher:
 
 
 def _run_in_pieces(runner: Runner, call: Call, route: Route) -> Outputs:
-    batch = len(call.latent)
+    batch = len(call.lead)
     if route.min_batch <= batch <= route.max_batch:
         return runner.run(call.inputs())
     pieces = (call.rows(start, start + route.max_batch) for start in range(0, batch, route.max_batch))
@@ -163,7 +163,7 @@ def _run_in_pieces(runner: Runner, call: Call, route: Route) -> Outputs:
 
 def _finite(outputs: Outputs, call: Call, engine: Engine) -> Outputs:
     """The results in the caller's own type and device, unless they would make a black picture."""
-    outputs = [x.to(call.latent.device, call.latent.dtype) for x in outputs]
+    outputs = [x.to(call.lead.device, call.lead.dtype) for x in outputs]
     if math.isfinite(functools.reduce(torch.add, (x.sum(dtype=torch.float32) for x in outputs))):
         return outputs
     if engine.recipe.precision is Precision.FP16:

@@ -10,14 +10,34 @@ from typing import Any
 
 from ._errors import EngineError
 from ._precision import Precision
-from ._profiles import CallShape, Profile
-from ._unet.architecture import Upsampling
+from ._profiles import OF_EVERY_MODEL, CallShape, Profile
 
-FORMAT = 2
+FORMAT = 3
 ID_LENGTH = 12
 GRAPH_VERSION = 3
 
 _SINCE_FORMAT_2 = ("target", "refit", "fingerprint")
+
+
+class Role(str, enum.Enum):
+    """What a model does in a pipeline."""
+
+    DENOISER = "denoiser"
+    CONTROLNET = "controlnet"
+    TEXT_ENCODER = "text-encoder"
+    VAE_ENCODER = "vae-encoder"
+    VAE_DECODER = "vae-decoder"
+
+    @property
+    def runs_every_step(self) -> bool:
+        return self in (Role.DENOISER, Role.CONTROLNET)
+
+
+class Upsampling(str, enum.Enum):
+    """Doubling an image can overshoot an odd-sized skip tensor by one. Hosts differ on when to crop."""
+
+    CROP_FIRST = "crop-then-convolve"  # diffusers and Forge
+    CROP_LAST = "convolve-then-crop"  # AUTOMATIC1111
 
 
 class WeightMode(str, enum.Enum):
@@ -74,7 +94,7 @@ class Recipe:
         return cls(
             str(data["architecture"]),
             str(data["kind"]),
-            Profile.from_json(data["profile"]),
+            Profile.from_json(data["profile"], OF_EVERY_MODEL),
             str(data["backend"]),
             str(data["device"]),
             Precision(data["precision"]),
@@ -116,7 +136,7 @@ class Check:
         return "NaN" if self.error is None else f"{self.error:.1e}"
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"shape": self.shape._asdict(), "passed": self.passed, "speedup": self.speedup}
+        return asdict(self) | {"shape": self.shape.to_json(), "passed": self.passed, "speedup": self.speedup}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Check":
@@ -124,7 +144,7 @@ class Check:
         if not all(0 < value < float("inf") for value in seconds):
             raise ValueError(f"the check's times are {seconds}")
         error = None if data["error"] is None else float(data["error"])
-        shape = CallShape(*(int(data["shape"][axis]) for axis in CallShape._fields))
+        shape = CallShape(**{axis: int(size) for axis, size in dict(data["shape"]).items()})
         return cls(
             str(data["machine"]), str(data["reference"]), shape, error, float(data["error_limit"]), *seconds
         )
@@ -159,6 +179,7 @@ class Engine:
     """The checkpoint's name, for people. Nothing is decided by it."""
     stale: str | None = None
     """Why it cannot load on this machine. It is never stored."""
+    role: Role = Role.DENOISER
 
     @property
     def id(self) -> str:
@@ -169,10 +190,6 @@ class Engine:
         recipe = self.recipe
         runtime = f"{recipe.backend} {recipe.precision}{' refit' if recipe.refit else ''}"
         return f"Engine: {self.model_text}, {self.preset}, {runtime} [{self.id}]"
-
-    @property
-    def is_controlnet(self) -> bool:
-        return self.family.endswith("ControlNet")
 
     @property
     def model_text(self) -> str:
@@ -199,11 +216,13 @@ class Engine:
 
     def manifest(self) -> dict[str, Any]:
         recipe = self.recipe.to_json()
+        # The oldest that holds it, since releases may share a store.
+        is_a_picture_step = self.role.runs_every_step and self.recipe.profile.is_of_pictures
         return {
-            # The oldest that holds it, since releases may share a store.
-            "format": FORMAT if recipe.keys() & _SINCE_FORMAT_2 else 1,
+            "format": 3 if not is_a_picture_step else 2 if recipe.keys() & _SINCE_FORMAT_2 else 1,
             **recipe,
             "family": self.family,
+            "role": self.role.value,
             "preset": self.preset,
             "backend_version": self.backend_version,
             "files": list(map(asdict, self.files)),
@@ -227,6 +246,7 @@ class Engine:
             Check.from_json(data["check"]) if data["check"] else None,
             _text(data["unchecked_reason"]),
             _text(data.get("baked_from")),
+            role=Role(data.get("role") or _role_before_format_3(str(data["family"]))),
         )
 
 
@@ -245,6 +265,10 @@ class Unreadable:
     @property
     def status(self) -> str:
         return "unreadable"
+
+
+def _role_before_format_3(family: str) -> Role:
+    return Role.CONTROLNET if family.endswith("ControlNet") else Role.DENOISER
 
 
 def _text(value: object) -> str | None:

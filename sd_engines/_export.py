@@ -6,21 +6,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ._architecture import Architecture
 from ._backends import BACKENDS, Backend, Builder, backend_names, open_backends, open_builder
 from ._binding import Binding
-from ._engine import Engine, File, Recipe, Unreadable, WeightMode
+from ._engine import Engine, File, Recipe, Unreadable, Upsampling, WeightMode
 from ._errors import BuildFailed, EngineError
+from ._model import Model
 from ._precision import Precision
 from ._presets import CUSTOM, DEFAULT, Preset, find_preset
 from ._profiles import PIXELS_PER_LATENT, CallShape, Profile
 from ._progress import Progress
 from ._spans import MAX_ELEMENTS, batch_limit, largest_batch
 from ._store import Store, is_intact
-from ._unet.architecture import Architecture, Upsampling
-from ._unet.model import Model
 from ._weights.fingerprint import Fingerprint
 
 _log = logging.getLogger(__name__)
+
+_UNADDRESSABLE = "this model needs a tensor of over 2^31 elements, which runtimes cannot address"
 
 
 @dataclass(frozen=True)
@@ -147,8 +149,9 @@ def _export_on(
 ) -> Engine:
     model = binding.model
     recipe = _recipe(model, backend, request, binding.upsampling)
-    shape = check_at or recipe.profile.bounds.optimum
-    batch = min(shape.unet_batch, largest_batch(model.architecture, recipe.profile, shape))
+    shape = check_at or model.architecture.bounds(recipe.profile).optimum
+    if not (batch := min(shape.unet_batch, largest_batch(model.architecture, recipe.profile, shape))):
+        raise EngineError(f"At {shape.size}, {_UNADDRESSABLE}. Use a smaller size.")
 
     def checked(engine: Engine) -> Engine:
         is_new = engine.folder.parent != store.root
@@ -185,9 +188,9 @@ def _build(
         folder.mkdir()
         builder.build(model, recipe, folder, progress)
         baked_from = model.name if recipe.weights is WeightMode.BAKED else None
-        family, files = model.architecture.family, _files_in(folder)
+        family, role, files = model.architecture.family, model.architecture.role, _files_in(folder)
         engine = checked(
-            Engine(folder, recipe, family, preset, builder.version, files, baked_from=baked_from)
+            Engine(folder, recipe, family, preset, builder.version, files, baked_from=baked_from, role=role)
         )
         progress.report(0.95, "Saving")
         if old is not None and store.find(old.id) == old:
@@ -202,7 +205,7 @@ def _files_in(folder: Path) -> tuple[File, ...]:
 def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsampling) -> Recipe:
     assert request.precision is not None
     architecture, is_baked = model.architecture, request.weights is WeightMode.BAKED
-    profile = request.preset.profile_for(architecture.is_xl)
+    profile = architecture.profile_for(request.preset)
     _require_addressable(architecture, profile)
     return Recipe(
         architecture.key,
@@ -222,11 +225,15 @@ def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsamp
 def _require_addressable(architecture: Architecture, profile: Profile) -> None:
     """Larger batches are split, so only the smallest one has to fit at the largest size."""
     bounds = profile.bounds
-    corner = CallShape(bounds.unet_batch.min, bounds.latent_height.max, bounds.latent_width.max, 1)
+    corner = CallShape(
+        bounds.unet_batch.min, bounds.latent_height.max, bounds.latent_width.max, 1, bounds.frames.min
+    )
     if batch_limit(architecture, corner) < corner.unet_batch:
-        side = math.isqrt(int(MAX_ELEMENTS / architecture.peak_channels / corner.unet_batch))
+        side = math.isqrt(
+            int(MAX_ELEMENTS / architecture.peak_channels / corner.unet_batch / max(1, corner.frames))
+        )
         side_px = side * PIXELS_PER_LATENT
         raise EngineError(
-            f"At {corner.size} and a batch of {corner.unet_batch}, this model needs a tensor of over 2^31 "
-            f"elements, which runtimes cannot address. Keep the profile within {side_px}x{side_px}."
+            f"At {corner.size} and a batch of {corner.unet_batch}, {_UNADDRESSABLE}. "
+            f"Keep the profile within {side_px}x{side_px}."
         )

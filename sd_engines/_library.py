@@ -9,20 +9,17 @@ import torch
 from ._backends import backend_names
 from ._binding import Binding
 from ._dispatch import Choice, Dispatcher
+from ._engine import Role
 from ._errors import EngineError, NotFinite
-from ._export import Request, export
 from ._lora import Loras, with_loras
+from ._model import Model, Source
+from ._on_demand import run_or_export
 from ._precision import Precision
-from ._presets import CUSTOM, DEFAULT, Preset
-from ._profiles import CallShape
-from ._progress import Progress
+from ._reading import read_model
 from ._router import Refusal
 from ._store import Store
-from ._unet.call import Call
-from ._unet.model import Model, Source, read_model
+from ._unet.call import PictureDenoiser, UNetCall
 from ._weights.compare import shape_faults
-
-_SMALLEST = CallShape(1, 1, 1, 1)
 
 
 def load_unet(
@@ -43,8 +40,13 @@ def load_unet(
     backend_names(backend)
     chosen = Precision.parse(precision)
     model = read_model(source)
-    if model.architecture.is_controlnet:
+    if model.architecture.role is Role.CONTROLNET:
         raise EngineError(f"This is an {model.architecture.family}, not a UNet. Pass a checkpoint.")
+    if not isinstance(model.architecture, PictureDenoiser):
+        raise EngineError(
+            f"load_unet does not run {model.architecture.family} models. Load the pipeline with diffusers, "
+            "and pass it to sd_engines.accelerate."
+        )
     return UNet(with_loras(model, loras), backend, Store(store), chosen)
 
 
@@ -70,11 +72,13 @@ class UNet:
     ) -> torch.Tensor:
         """Returns the model's prediction as a new tensor, with the latent's type and device.
 
-        `y` is SDXL's vector of pooled text and size embeddings. `control` is a ControlNet's scaled
-        residuals: those of its down blocks, then that of its middle block.
+        `y` is SDXL's vector of pooled text and size embeddings, or SD3's pooled text. `control` is a
+        ControlNet's scaled residuals: those of its down blocks, then that of its middle block.
         """
         with self._lock:
-            call = Call.checked(self._model.architecture, latent, timesteps, context, y, control)
+            architecture = self._model.architecture
+            assert isinstance(architecture, PictureDenoiser)
+            call = UNetCall.checked(architecture, latent, timesteps, context, y, control)
             dispatcher = self._dispatcher_on(latent.device)
             usual = Precision.FP32 if self._overflows_fp16 else dispatcher.binding.usual_precision
             try:
@@ -118,25 +122,8 @@ class UNet:
             self._dispatcher = Dispatcher(Binding(self._model, device, self._backend), self._store)
         return self._dispatcher
 
-    def _run(self, dispatcher: Dispatcher, call: Call, precision: Precision) -> torch.Tensor:
-        choice = Choice(precision, prefer_faster=True)
-        outcome = dispatcher.run(call, choice)
-        if isinstance(outcome, Refusal):
-            dispatcher.begin_job()  # someone may have exported since we last looked
-            outcome = dispatcher.run(call, choice)
-        if isinstance(outcome, Refusal) and outcome.new_engine_helps:
-            self._export_for(dispatcher.binding, call, precision)
-            dispatcher.begin_job()
-            outcome = dispatcher.run(call, choice)
+    def _run(self, dispatcher: Dispatcher, call: UNetCall, precision: Precision) -> torch.Tensor:
+        outcome = run_or_export(dispatcher, call, Choice(precision, prefer_faster=True), self._backend)
         if isinstance(outcome, Refusal):
             raise EngineError(f"No engine can run this call: {outcome.reason}.")
         return outcome.noise
-
-    def _export_for(self, binding: Binding, call: Call, precision: Precision) -> None:
-        """Default where it fits. Otherwise Default down to the smallest size, and up to this call."""
-        preset, shape = DEFAULT, call.shape
-        profile = DEFAULT.profile_for(self._model.architecture.is_xl)
-        if profile.widened(shape) != profile:
-            preset = Preset(CUSTOM, profile.widened(_SMALLEST).widened(shape))
-        shape = shape._replace(context_length=max(shape.context_length, profile.bounds.context_length.min))
-        export(binding, self._store, Request(preset, self._backend, precision), Progress(), check_at=shape)

@@ -19,7 +19,7 @@ def to_json(entry: Engine | Unreadable) -> dict[str, Any]:
     keys = (
         *("id", "path", "label", "kind", "family", "architecture", "preset", "profile", "backend"),
         *("backend_version", "device", "precision", "size_bytes", "status", "note", "check"),
-        *("weights", "target", "baked_from"),
+        *("weights", "target", "baked_from", "role"),
     )
     return {key: known.get(key) for key in keys}
 

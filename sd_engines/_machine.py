@@ -14,7 +14,7 @@ from typing import TypeVar
 import psutil
 import torch
 
-from ._errors import OutOfMemory, one_line
+from ._errors import EngineError, OutOfMemory, one_line
 
 _T = TypeVar("_T")
 _ROOM_TO_RUN_BYTES = 500_000_000
@@ -22,6 +22,16 @@ _ROOM_TO_RUN_BYTES = 500_000_000
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def named_device(name: str | None) -> torch.device:
+    try:
+        device = default_device() if name is None else torch.device(name)
+    except RuntimeError:
+        raise EngineError(f"There is no device {name!r}. Use cpu, cuda or cuda:N.") from None
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise EngineError(f"torch sees {count} CUDA devices, so {name} is not there. Use --device cpu.")
+    return with_index(device)
 
 
 def with_index(device: torch.device) -> torch.device:

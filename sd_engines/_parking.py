@@ -46,3 +46,10 @@ class Parking:
                 for x in self._reordered.values():
                     x.data = x.data.contiguous()
                 self._parked, self._reordered = {}, {}
+
+
+class Reordering(Parking):
+    """For a pipeline, which looks at its parameters to tell where it runs, and where to put a LoRA."""
+
+    def park(self, parameters: Iterable[torch.Tensor]) -> None:
+        """They stay."""

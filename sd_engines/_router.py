@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from ._engine import Engine, Recipe
+from ._architecture import Architecture
+from ._engine import Engine, Recipe, Role, Upsampling
 from ._precision import Precision
 from ._presets import BUILT_IN
-from ._profiles import PIXELS_PER_LATENT, CallShape, Profile
+from ._profiles import PIXELS_PER_LATENT, Bounds, CallShape, Profile
 from ._spans import largest_batch
-from ._unet.architecture import Architecture, Upsampling
 
 _KINDS = ("baked", "shared")
 _BACKENDS = ("trt", "ort")
@@ -55,6 +55,8 @@ class Refusal:
     reason: str
     """A clause for the user, with no capital and no full stop."""
     new_engine_helps: bool = False
+    slower: Engine | None = None
+    """The engine that only its speed stands against."""
 
 
 def route(engines: Sequence[Engine], demand: Demand, shape: CallShape) -> Route | Refusal:
@@ -76,7 +78,8 @@ def route(engines: Sequence[Engine], demand: Demand, shape: CallShape) -> Route 
         engine = candidate.engine
         if engine.status not in unfit and (not engine.recipe.refit or _refit_pays(engine, fitting, demand)):
             return candidate
-    return Refusal(_verdict(fitting[0]), new_engine_helps=all(engine.recipe.refit for engine in fitting))
+    slower = fitting[0] if fitting[0].status == "slower" else None
+    return Refusal(_verdict(fitting[0]), all(engine.recipe.refit for engine in fitting), slower)
 
 
 def _candidates(engines: Sequence[Engine], demand: Demand) -> list[Engine] | Refusal:
@@ -92,7 +95,7 @@ def _candidates(engines: Sequence[Engine], demand: Demand) -> list[Engine] | Ref
             )
     ours = [engine for engine in engines if engine.recipe.architecture == demand.architecture.key]
     if not ours:
-        subject = family if demand.architecture.is_controlnet else f"{family} model"
+        subject = f"{family} model" if demand.architecture.role is Role.DENOISER else family
         return Refusal(f"no engine has been exported for this {subject} yet", new_engine_helps=True)
     runnable = [
         engine
@@ -126,24 +129,25 @@ def _fit(engine: Engine, demand: Demand, shape: CallShape) -> Route | str:
         return misfit
     if demand.has_adapter and not engine.recipe.takes_adapters:
         return "a T2I-Adapter (engines from earlier releases take none)"
-    step = 2 ** (architecture.levels - 1)
+    step = architecture.upsampling_multiple
     is_even = shape.latent_height % step == shape.latent_width % step == 0
     if engine.recipe.upsampling is not demand.upsampling and not is_even:
         return f"{shape.size} (one from another program serves only multiples of {step * PIXELS_PER_LATENT})"
     batches = profile.bounds.unet_batch.min, largest_batch(architecture, profile, shape)
-    return Route(engine, *batches, _context_repeats(profile, shape))
+    return Route(engine, *batches, _context_repeats(architecture.bounds(profile), shape))
 
 
 def _misfit(profile: Profile, architecture: Architecture, shape: CallShape) -> str | None:
     if not largest_batch(architecture, profile, shape):
         return shape.size
-    if not profile.bounds.context_length.holds(shape.context_length * _context_repeats(profile, shape)):
+    bounds = architecture.bounds(profile)
+    if not bounds.context_length.holds(shape.context_length * _context_repeats(bounds, shape)):
         return f"a prompt of up to {shape.tokens} tokens"
     return None
 
 
-def _context_repeats(profile: Profile, shape: CallShape) -> int:
-    return math.ceil(profile.bounds.context_length.min / shape.context_length)
+def _context_repeats(bounds: Bounds, shape: CallShape) -> int:
+    return math.ceil(bounds.context_length.min / shape.context_length) if shape.context_length else 1
 
 
 def _rank(engine: Engine, demand: Demand, shape: CallShape) -> tuple[object, ...]:
@@ -162,9 +166,9 @@ def _rank(engine: Engine, demand: Demand, shape: CallShape) -> tuple[object, ...
 
 def _nearness(profile: Profile, shape: CallShape) -> tuple[float, float]:
     """The distance to the optimum, then the width of the ranges, both as ratios."""
-    bounds = profile.bounds
-    distance = sum(abs(math.log(size / axis.opt)) for size, axis in zip(shape, bounds, strict=True))
-    return round(distance, 9), sum(math.log(axis.max / axis.min) for axis in bounds)
+    axes = [(size, axis) for size, axis in zip(shape, profile.bounds, strict=True) if size]
+    distance = sum(abs(math.log(size / axis.opt)) for size, axis in axes)
+    return round(distance, 9), sum(math.log(axis.max / axis.min) for _, axis in axes)
 
 
 def _place(name: str, order: tuple[str, ...]) -> int:
@@ -172,7 +176,7 @@ def _place(name: str, order: tuple[str, ...]) -> int:
 
 
 def _advice(architecture: Architecture, shape: CallShape) -> str:
-    profiles = {preset.name: preset.profile_for(architecture.is_xl) for preset in BUILT_IN}
+    profiles = {preset.name: architecture.profile_for(preset) for preset in BUILT_IN}
     fitting = [name for name, profile in profiles.items() if not _misfit(profile, architecture, shape)]
     if not fitting:
         return "export one with custom ranges"

@@ -1,13 +1,14 @@
 """Keeps every tensor of a call within what a GPU's kernels can address.
 
 A wide profile's far corner, its largest batch at its largest size, does not. So a profile is served as
-one or two spans, each addressable all through, and the router splits a batch to fit them.
+one or two spans, each addressable all through, and the router splits a batch to fit them. Only a
+video's span may keep a corner that is out of reach even for one sample; the router sends no call there.
 """
 
 import functools
 
+from ._architecture import Architecture
 from ._profiles import Bounds, CallShape, Profile, Range
-from ._unet.architecture import Architecture
 
 MAX_ELEMENTS = 2**31 - 1
 """GPU kernels index a tensor with 32 bits."""
@@ -17,12 +18,12 @@ _MAX_SCORES = 2**40
 
 def batch_limit(architecture: Architecture, shape: CallShape) -> int:
     """The largest batch of this size whose tensors stay within `MAX_ELEMENTS`."""
-    return int(MAX_ELEMENTS // (architecture.peak_channels * shape.latent_height * shape.latent_width))
+    return int(MAX_ELEMENTS // (architecture.peak_channels * shape.cells))
 
 
 def spans(architecture: Architecture, profile: Profile) -> tuple[Bounds, ...]:
     """Large batches of the smaller sizes, then small batches of every size."""
-    return _spans(architecture.peak_channels, architecture.peak_scores, profile.bounds)
+    return _spans(architecture.peak_channels, architecture.peak_scores, architecture.bounds(profile))
 
 
 def largest_batch(architecture: Architecture, profile: Profile, shape: CallShape) -> int:
@@ -33,19 +34,20 @@ def largest_batch(architecture: Architecture, profile: Profile, shape: CallShape
         span.unet_batch.max
         for span in spans(architecture, profile)
         if span.latent_height.holds(shape.latent_height) and span.latent_width.holds(shape.latent_width)
+        if span.frames.holds(shape.frames)
     )
     return max(fitting, default=0)
 
 
 @functools.cache
 def _spans(peak_channels: float, peak_scores: float, bounds: Bounds) -> tuple[Bounds, ...]:
-    batch, height, width, context = bounds
+    batch, height, width, context, frames = bounds
 
     def up_to(side: int) -> Bounds:
         heights, widths = _capped(height, side), _capped(width, side)
-        area = heights.max * widths.max
-        limit = int(min(MAX_ELEMENTS // (peak_channels * area), _MAX_SCORES // (peak_scores * area**2)))
-        return Bounds(_capped(batch, limit), heights, widths, context)
+        cells = CallShape(1, heights.max, widths.max, 0, frames.max).cells
+        limit = min(MAX_ELEMENTS // (peak_channels * cells), _MAX_SCORES // max(1, peak_scores * cells**2))
+        return Bounds(_capped(batch, int(limit)), heights, widths, context, frames)
 
     whole = up_to(max(height.max, width.max))
     # The first span always holds the optimum, which is where a builder tunes.

@@ -3,7 +3,7 @@
 import torch
 
 import sd_engines
-from sd_engines._unet.model import read_model
+from sd_engines._reading import read_model
 from sd_engines._weights.fingerprint import Fingerprint
 from tests import models
 from tests.engines import export_small

@@ -18,8 +18,8 @@ from sd_engines._errors import Cancelled
 from sd_engines._precision import Precision
 from sd_engines._profiles import CallShape
 from sd_engines._progress import Progress
-from sd_engines._unet.model import read_model
-from sd_engines._unet.reference import Reference
+from sd_engines._reading import read_model
+from sd_engines._reference import Reference
 from tests import models
 from tests.engines import bind
 

@@ -5,7 +5,7 @@ import pytest
 from sd_engines._dispatch import Choice, Dispatcher
 from sd_engines._errors import NotFinite, OutOfMemory
 from sd_engines._precision import Precision
-from sd_engines._unet.call import Call
+from sd_engines._unet.call import UNetCall
 from sd_engines.ort_backend._backend import OrtBackend
 from sd_engines.ort_backend._runner import OrtRunner
 from tests import models
@@ -16,7 +16,7 @@ ALWAYS = Choice(Precision.FP32, any_precision=True)
 
 def serve(dispatcher, choice=ALWAYS, **size):
     arguments, expected = models.example(models.shared(), **size)
-    served = dispatcher.run(Call(*arguments), choice)
+    served = dispatcher.run(UNetCall(*arguments), choice)
     assert models.error(served.noise, expected) < (1e-4 if served.engine.recipe.precision == "fp32" else 1e-2)
     return served.engine
 
@@ -91,7 +91,7 @@ def test_calls_that_need_two_engines_in_turn_are_refused_under_automatic(store, 
     for ranges in ({"height_px": 64}, {"height_px": 128, "precision": "fp16"}):
         rewrite_check(store, export_small(store, **ranges), engine_seconds=1, pytorch_seconds=2)
     loads.clear()
-    calls = [Call(*models.example(models.shared(), height=height)[0]) for height in (8, 16) * 4]
+    calls = [UNetCall(*models.example(models.shared(), height=height)[0]) for height in (8, 16) * 4]
     outcomes = [dispatcher.run(call, ALWAYS._replace(only_faster=True)) for call in calls]
     assert "two engines in turn" in outcomes[-2].reason
     assert len(loads) == 4
@@ -112,7 +112,7 @@ def test_a_graph_with_one_changed_byte_is_passed_over(store, dispatcher):
     dispatcher.forget(spare.id)
     store.remove(spare.id)
     assert dispatcher.binding.loaded_key is None
-    assert "damaged" in dispatcher.run(Call(*models.example(models.shared())[0]), ALWAYS).reason
+    assert "damaged" in dispatcher.run(UNetCall(*models.example(models.shared())[0]), ALWAYS).reason
 
 
 def test_nan_is_noticed(store, dispatcher):
@@ -120,4 +120,4 @@ def test_nan_is_noticed(store, dispatcher):
     arguments, _ = models.example(models.shared())
     arguments[0][1, 0, 0, 0] = float("nan")
     with pytest.raises(NotFinite):
-        dispatcher.run(Call(*arguments), ALWAYS)
+        dispatcher.run(UNetCall(*arguments), ALWAYS)

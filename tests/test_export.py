@@ -12,9 +12,10 @@ from sd_engines import EngineError
 from sd_engines._binding import Binding
 from sd_engines._engine import Unreadable
 from sd_engines._errors import Cancelled, OutOfMemory
+from sd_engines._layouts import random_model
 from sd_engines._progress import Progress
 from sd_engines._store import Store
-from sd_engines._unet.layouts import LAYOUTS, random_model
+from sd_engines._unet.layouts import LAYOUTS
 from sd_engines.ort_backend._backend import OrtBackend
 from sd_engines.ort_backend._runner import OrtRunner
 from tests import models
@@ -68,7 +69,7 @@ def test_no_memory_or_no_diffusers_means_unchecked_not_failed(store, monkeypatch
 
 
 def test_a_failed_graph_step_stops_the_export_and_leaves_nothing(tmp_path, monkeypatch, engine_runs):
-    monkeypatch.setattr("sd_engines.ort_backend._backend.write_unet", fail_with(EngineError("no graph")))
+    monkeypatch.setattr("sd_engines._unet.architecture.write_unet", fail_with(EngineError("no graph")))
     with pytest.raises(EngineError, match="no graph"):
         export_small(Store(tmp_path / "deep" / "store"))
     assert (list(tmp_path.iterdir()), engine_runs) == ([], [])

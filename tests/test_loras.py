@@ -17,8 +17,8 @@ from sd_engines._binding import Binding
 from sd_engines._cli import main
 from sd_engines._graphs.weight_inputs import WeightInput
 from sd_engines._lora import parse_lora, with_loras
+from sd_engines._reading import read_model
 from sd_engines._unet.diffusers_format import checkpoint_names, diffusers_layers
-from sd_engines._unet.model import read_model
 from sd_engines._weights.lazy import Weights
 from tests import models
 from tests.engines import rewrite_check

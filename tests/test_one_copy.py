@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from sd_engines._binding import MOST_COPIED
+from sd_engines._engine import Upsampling
 from sd_engines._graphs.device_weights import DeviceWeights
 from sd_engines._graphs.ports import Ports
 from sd_engines._parking import Parking
 from sd_engines._precision import Precision
 from sd_engines._presets import find_preset
-from sd_engines._unet.architecture import Upsampling
 from sd_engines._unet.graph import write_unet
 from sd_engines._unet.layouts import LAYOUTS
 from sd_engines.ort_backend._cuda_layers import CudaLayers
@@ -70,7 +70,8 @@ def test_a_step_of_sdxl_fits_with_the_scratch_memory_that_the_real_builder_plans
 
     trt = _bindings.TensorRt(api.__name__)
     trt.logger = Logger()
-    profile = _builder._profile(ports, find_preset(store, "Static 1024").profile.bounds)
+    bounds = find_preset(store, "Static 1024").profile.bounds
+    profile = _builder._profile(ports, LAYOUTS["sdxl"].architecture().corners(bounds))
     filters = [port.name for weight, port in ports.weights.items() if weight.form]
     _child.build(
         trt, _child.Job("", 86, str(tmp_path / "model.onnx"), str(tmp_path / "plan"), [profile], filters)

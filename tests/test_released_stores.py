@@ -9,10 +9,10 @@ import torch
 import sd_engines
 from sd_engines._engine import Recipe
 from sd_engines._presets import find_preset
+from sd_engines._reading import read_model
+from sd_engines._reference import library_module, library_reference
 from sd_engines._store import Store
-from sd_engines._unet.call import Call
-from sd_engines._unet.model import read_model
-from sd_engines._unet.reference import diffusers_module, diffusers_reference
+from sd_engines._unet.call import UNetCall
 from tests import models
 
 STORES = Path(__file__).with_name("stores")
@@ -39,10 +39,10 @@ def test_format_2_still_knows_its_baked_weights(tmp_path, engine_runs):
         for each in constants
         if each.name.startswith("weight:")
     }
-    call = Call(*models.example(models.shared())[0])
-    (expected,) = diffusers_reference(
-        diffusers_module(read_model(weights), call.latent.device, torch.float32)
-    ).run(call)
+    call = UNetCall(*models.example(models.shared())[0])
+    model = read_model(weights)
+    module = library_module(model, call.latent.device, torch.float32)
+    (expected,) = library_reference(model.architecture, module).run(call)
     unet = sd_engines.load_unet(weights, store=store.root, precision="fp16")
     assert models.error(unet(call.latent, call.timesteps, call.context), expected) < 1e-2
     assert engine_runs

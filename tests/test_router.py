@@ -5,12 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sd_engines._engine import Check, Engine, Recipe
+from sd_engines._engine import Check, Engine, Recipe, Upsampling
 from sd_engines._precision import Precision
 from sd_engines._presets import BUILT_IN
 from sd_engines._profiles import CallShape, Profile, Range
 from sd_engines._router import Demand, Refusal, Route, route
-from sd_engines._unet.architecture import Upsampling
 from sd_engines._unet.layouts import LAYOUTS
 
 SD15, SDXL = LAYOUTS["sd15"].architecture(), LAYOUTS["sdxl"].architecture()

@@ -7,16 +7,15 @@ import onnx
 
 from .._engine import GRAPH_VERSION, Recipe, WeightMode
 from .._errors import BuildFailed
+from .._graphs.axes import Sizes
 from .._graphs.baking import write_baked
 from .._graphs.ports import Ports
 from .._install.editions import RTX
+from .._layouts import random_model
+from .._model import Model
 from .._precision import Precision
-from .._profiles import Bounds, CallShape
 from .._progress import Progress
 from .._spans import spans
-from .._unet.graph import write_unet
-from .._unet.layouts import random_model
-from .._unet.model import Model
 from . import _process
 from ._bindings import TensorRt, find
 from ._child import Job, Shapes
@@ -47,7 +46,7 @@ class TrtBuilder:
         progress.report(_FIRST_FRACTION, "Writing the graph")
         architecture = model.architecture
         layers = TrtLayers(architecture.weight_shapes, recipe.precision, recipe.weights is WeightMode.INPUTS)
-        graph = write_unet(architecture, layers, recipe.upsampling)
+        graph = architecture.write(layers, recipe.upsampling)
         (folder / GRAPH_FILE).write_bytes(graph.SerializeToString())
 
         def report(fraction: float) -> None:
@@ -60,7 +59,7 @@ class TrtBuilder:
                 self._gpu_arch,
                 str(_graph_to_build(graph, model, recipe.weights, Path(scratch, GRAPH_FILE), progress)),
                 str(folder / PLAN_FILE),
-                [_profile(ports, span) for span in spans(architecture, recipe.profile)],
+                [_profile(ports, architecture.corners(span)) for span in spans(architecture, recipe.profile)],
                 [port.name for weight, port in ports.weights.items() if weight.form == "channels_last"],
                 [port.name for port in ports.weights.values()] if recipe.refit else [],
             )
@@ -99,6 +98,5 @@ def _graph_to_build(
     return path
 
 
-def _profile(ports: Ports, span: Bounds) -> Shapes:
-    corners = [CallShape(*sizes) for sizes in zip(*span, strict=True)]
+def _profile(ports: Ports, corners: list[Sizes]) -> Shapes:
     return {name: [port.shape_in(corner) for corner in corners] for name, port in ports.inputs.items()}

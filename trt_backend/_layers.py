@@ -1,5 +1,6 @@
 """The layers as TensorRT's builder needs them written, to give each its fused kernel."""
 
+import math
 from collections.abc import Mapping
 
 from .._graphs.builder import Value
@@ -16,20 +17,22 @@ class TrtLayers(Layers):
         super().__init__(weight_shapes, precision)
         self._takes_channels_last = are_inputs and precision is not Precision.FP32
 
-    def conv(self, name: str, image: Value, stride: int = 1) -> Value:
+    def conv(self, name: str, image: Value, stride: int = 1, is_padded: bool = True) -> Value:
         shape = self._shapes[f"{name}.weight"]
         if not self._takes_channels_last or shape[1] % _VECTOR_WIDTH:
-            return super().conv(name, image, stride)
+            return super().conv(name, image, stride, is_padded)
         # Any other layout is converted at every call. TensorRT takes this one as a format, not as axes.
         weight = self.graph.input(
             WeightInput((f"{name}.weight",), "channels_last").name, self.precision, shape
         )
         bias = self.graph.weight(f"{name}.bias", self.precision, shape[:1])
-        return self.graph.op("Conv", image, weight, bias, pads=[shape[-1] // 2] * 4, strides=[stride] * 2)
+        padding = is_padded * (shape[-1] // 2)
+        return self.graph.op("Conv", image, weight, bias, pads=[padding] * 4, strides=[stride] * 2)
 
     def linear(self, name: str, tokens: Value) -> Value:
         weight, *bias = self.parameters(name)
-        matrix = self.reshape(weight, *self._shapes[f"{name}.weight"][:2])
+        channels, *rest = self._shapes[f"{name}.weight"]
+        matrix = self.reshape(weight, channels, math.prod(rest))
         product = self._summed_in_fp32("Gemm", tokens, matrix, transB=1)
         return self.add(product, *bias) if bias else product
 

@@ -74,7 +74,7 @@ class Plan:
 
     def new_context(self, shapes: Mapping[str, Shape]) -> "Context":
         context = _require(self._engine.create_execution_context(self._settings), "create_execution_context")
-        if index := self._profile_for(shapes["latent"]):
+        if index := self._profile_for(*next(iter(shapes.items()))):
             _require(context.set_optimization_profile_async(index, self._stream_handle), "the profile")
         for name, shape in shapes.items():
             _require(context.set_input_shape(name, shape), f"the shape {list(shape)} for {name}")
@@ -116,12 +116,13 @@ class Plan:
         _require(settings.set_runtime_cache(self._cache), "set_runtime_cache")
         return settings
 
-    def _profile_for(self, latent: Shape) -> int:
+    def _profile_for(self, name: str, shape: Shape) -> int:
+        """Profiles differ in batch and size, which the first input has."""
         for index in range(self._engine.num_optimization_profiles):
-            *_, largest = self._engine.get_tensor_profile_shape("latent", index)
-            if all(size <= most for size, most in zip(latent, largest, strict=True)):
+            *_, largest = self._engine.get_tensor_profile_shape(name, index)
+            if all(size <= most for size, most in zip(shape, largest, strict=True)):
                 return index
-        raise _Refused(f"no profile holds a latent of {list(latent)}")
+        raise _Refused(f"no profile holds a {name} of {list(shape)}")
 
 
 class Context:

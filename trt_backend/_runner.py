@@ -7,14 +7,13 @@ from typing import NamedTuple
 import onnx
 import torch
 
+from .._call import Outputs
 from .._engine import Engine, WeightMode
 from .._errors import EngineError
 from .._gpu import Stream
 from .._graphs.device_weights import DeviceWeights
-from .._graphs.ports import Ports, Tensors, shape_of_call
+from .._graphs.ports import Ports, Tensors, lead_shape
 from .._machine import require_room, return_freed_memory
-from .._profiles import CallShape
-from .._unet.call import Outputs
 from .._weights.lazy import Weights
 from ._bindings import TensorRt
 from ._builder import GRAPH_FILE, PLAN_FILE
@@ -25,7 +24,8 @@ MOST_SHAPES = 6
 
 
 class _Key(NamedTuple):
-    shape: CallShape
+    sizes: frozenset[tuple[str, int]]
+    picture_size: torch.Size
     given: frozenset[str]
 
 
@@ -73,7 +73,7 @@ class TrtRunner:
                 self._plan.refit(DeviceWeights(self._ports.weights, weights, torch.device("cpu")).tensors())
 
     def run(self, inputs: Tensors) -> Outputs:
-        key = _Key(shape_of_call(inputs), frozenset(inputs))
+        key = _Key(frozenset(self._ports.sizes_of(inputs).items()), lead_shape(inputs)[2:], frozenset(inputs))
         with runtime_errors(self._trt, "run the engine"), torch.inference_mode(False), torch.no_grad():
             if self._weights is not None and not self._weights.are_current():
                 self._lanes.clear()
@@ -126,29 +126,29 @@ class TrtRunner:
                     self._stream.wait()
                     self._lanes.pop(oldest, None)
                     self._contexts.pop(oldest).close()
-                shapes = {name: port.shape_in(key.shape) for name, port in self._ports.inputs.items()}
+                shapes = {name: port.shape_in(dict(key.sizes)) for name, port in self._ports.inputs.items()}
                 context = self._loaded_plan.new_context(shapes)
         self._contexts[key] = context
         return context
 
     def _new_lane(self, key: _Key, context: Context) -> _Lane:
         """Calls of one size share their scratch memory, since they never overlap."""
-        is_same_size = all(other.shape.size == key.shape.size for other in self._lanes)
+        is_same_size = all(other.picture_size == key.picture_size for other in self._lanes)
         weights = self._weights.tensors() if self._weights else {}
         if self._scratch is None or self._scratch.numel() < context.scratch_bytes or not is_same_size:
             self.trim()
-            require_room(self._device, context.scratch_bytes, f"a step at {key.shape.size}")
+            require_room(self._device, context.scratch_bytes, "a call of this size")
             self._scratch = torch.empty(context.scratch_bytes, dtype=torch.uint8, device=self._device)
 
         ports = [*self._ports.inputs.values(), *self._ports.outputs]
         absent = [port for port in ports if port.is_optional and port.name not in key.given]
         buffers = {
-            port.name: torch.empty(port.shape_in(key.shape), dtype=port.dtype, device=self._device)
+            port.name: torch.empty(port.shape_in(dict(key.sizes)), dtype=port.dtype, device=self._device)
             for port in ports
             if port not in absent
         }
         if absent:  # all of them read one block of zeros
-            most = max(torch.Size(port.shape_in(key.shape)).numel() for port in absent)
+            most = max(torch.Size(port.shape_in(dict(key.sizes))).numel() for port in absent)
             zeros = torch.zeros(most, dtype=absent[0].dtype, device=self._device)
             buffers |= {port.name: zeros for port in absent}
         with self._stream.joined():

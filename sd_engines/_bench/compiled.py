@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from .._call import Call
 from .._check import Unchecked
 from .._errors import EngineError, one_line
 from .._machine import timed, torch_memory_errors
 from .._progress import Progress
-from .._unet.call import Call
-from .._unet.reference import Reference
+from .._reference import Reference
 from .entrants import COMPILE
 from .hardware import settled_bytes
 from .result import Contender

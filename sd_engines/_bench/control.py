@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+from .._call import Outputs
 from .._dispatch import Choice, Dispatcher, Served
 from .._engine import WeightMode
 from .._errors import EngineError
 from .._export import export
+from .._layouts import random_model
 from .._progress import Progress
-from .._unet.call import Call, Outputs
-from .._unet.layouts import random_model
+from .._unet.architecture import UNetArchitecture
+from .._unet.call import UNetCall
 from .engine import Loaded
 from .hardware import settled_bytes
 from .host import DiffusersHost
@@ -19,9 +21,11 @@ from .track import Leg
 def race_with_controlnet(unet: DiffusersHost, loaded: Loaded, progress: Progress) -> Contender:
     """The hint is encoded on neither side, though a host without engines does that at every step."""
     device, recipe, call = unet.binding.device, loaded.engine.recipe, loaded.steps.call
+    assert isinstance(unet.binding.model.architecture, UNetArchitecture)
+    assert isinstance(call, UNetCall)
     architecture = unet.binding.model.architecture.controlnet()
     host = DiffusersHost(random_model(architecture), device, recipe.backend, recipe.precision)
-    own_call = replace(Call.example(architecture, call.shape, device), timesteps=call.timesteps)
+    own_call = replace(architecture.example(call.shape, device), timesteps=call.timesteps)
     dispatcher = Dispatcher(host.binding, loaded.store)
 
     def eager() -> Outputs:

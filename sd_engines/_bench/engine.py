@@ -10,6 +10,7 @@ import torch
 
 from .._backends import Runner
 from .._binding import Binding
+from .._call import Call, Outputs
 from .._check import machine
 from .._dispatch import Choice, Dispatcher, Served
 from .._engine import Engine, WeightMode
@@ -19,7 +20,7 @@ from .._listing import verdict
 from .._machine import peak_bytes, timed
 from .._progress import Progress
 from .._store import Store
-from .._unet.call import Call, Outputs
+from .._unet.call import PictureDenoiser, UNetCall
 from .entrants import Entrant
 from .hardware import settled_bytes
 from .result import Contender, EngineCosts
@@ -103,8 +104,10 @@ class ClockedSteps(Dispatcher):
         self.watching_seconds: list[float] = []
 
     def take(self, control: tuple[torch.Tensor, ...] = ()) -> Outputs:
-        began, call = time.perf_counter(), replace(self.call, control=control)
-        Call.checked(self.binding.model.architecture, call.latent, call.timesteps, call.context, call.y)
+        began, call, architecture = time.perf_counter(), self.call, self.binding.model.architecture
+        if isinstance(call, UNetCall) and isinstance(architecture, PictureDenoiser):
+            arguments = call.latent, call.timesteps, call.context, call.y, control or None
+            call = UNetCall.checked(architecture, *arguments)
         outcome = self.run(call, self._choice, self._watch_and_wait)
         if not isinstance(outcome, Served):
             raise EngineError(f"It would not be used: {outcome.reason}.")

@@ -1,4 +1,4 @@
-"""diffusers' UNet in a WebUI's place, for a benchmark on the command line."""
+"""diffusers' module in a WebUI's place, for a benchmark on the command line."""
 
 from collections.abc import Iterable
 
@@ -6,11 +6,10 @@ import torch
 
 from .._binding import Binding
 from .._machine import torch_memory_errors, with_index
+from .._model import Model
 from .._parking import Parking
 from .._precision import Precision
-from .._unet.diffusers_format import checkpoint_names
-from .._unet.model import Model
-from .._unet.reference import diffusers_module, diffusers_reference, reference_dtype
+from .._reference import library_module, library_reference, reference_dtype
 from .._weights.lazy import Weights
 from ..hosts._watch import LayerWatch, WeightWatch
 
@@ -23,15 +22,13 @@ class DiffusersHost:
         dtype = reference_dtype(device, precision or self.binding.usual_precision)
         with torch_memory_errors():
             # Copied, since a file's tensors may be mapped from the disk.
-            copies = Weights(
-                model.weights.shapes, lambda name: model.weights[name].to(device, dtype, copy=True)
-            )
-            module = diffusers_module(Model(model.architecture, copies), device, dtype)
-        theirs = dict(module.named_parameters())
-        tensors = {name: theirs[their_name] for name, their_name in checkpoint_names(theirs).items()}
+            copies = Weights.of({name: x.to(device, dtype, copy=True) for name, x in model.weights.items()})
+            module = library_module(Model(model.architecture, copies), device, dtype)
+        theirs = {x.data_ptr(): x for x in module.parameters()}
+        tensors = {name: theirs.get(x.data_ptr(), x) for name, x in copies.items()}
         self._source = model.weights
         self._layers = LayerWatch(module)
-        self.reference = diffusers_reference(module)
+        self.reference = library_reference(model.architecture, module)
         self.binding.model = Model(model.architecture, Weights.of(tensors), model.name)
         self.binding.reference_for = lambda *_: self.reference
         self.take_weights()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from .._architecture import Architecture
 from .._binding import Binding
 from .._check import Unchecked
 from .._errors import Cancelled, EngineError
@@ -11,10 +12,8 @@ from .._export import Request
 from .._machine import timed, torch_memory_errors
 from .._precision import Precision
 from .._presets import CUSTOM, DEFAULT, Preset
-from .._profiles import PIXELS_PER_LATENT, CallShape, Profile
+from .._profiles import CallShape, Profile
 from .._progress import Progress
-from .._unet.architecture import Architecture
-from .._unet.call import Call
 from .compiled import race_compiled
 from .engine import Sequel, race_engine
 from .entrants import EAGER, Entrant, in_order, line_up
@@ -51,14 +50,14 @@ def race(
     precision = precision or binding.usual_precision
     shape = shape or _usual_shape(architecture)
     entrants = in_order(entrants or line_up(binding), precision)
-    preset = Preset(CUSTOM, profile_for(*_size_px(shape), shape.unet_batch))
+    preset = Preset(CUSTOM, profile_for(shape.width_px, shape.height_px, shape.unet_batch, shape.frames))
 
     progress.report(_START / 2, f"{EAGER.title}: Warming up")
     binding.unload()
     try:
         with torch_memory_errors():
             reference = binding.reference_for(binding.model, device, precision)
-            call = Call.example(architecture, shape, device)
+            call = architecture.example(shape, device)
             before = settled_bytes(device)
             noise, most_bytes = warm_step(lambda: reference.run(call), device)
     except Unchecked as reason:
@@ -92,18 +91,13 @@ def race(
     )
 
 
-def profile_for(width_px: int, height_px: int, unet_batch: int) -> Profile:
+def profile_for(width_px: int, height_px: int, unet_batch: int, frames: int | None = None) -> Profile:
     """Of the engines that race."""
     pictures = (unet_batch + 1) // 2
-    return Profile.from_json(
-        {"batch": [1, pictures, pictures], "height_px": height_px, "width_px": width_px, "tokens": 75}
-    )
+    ranges = {"batch": [1, pictures, pictures], "height_px": height_px, "width_px": width_px, "tokens": 75}
+    return Profile.from_json(ranges | ({"frames": frames} if frames else {}))
 
 
 def _usual_shape(architecture: Architecture) -> CallShape:
     """One picture, with guidance."""
-    return DEFAULT.profile_for(architecture.is_xl).bounds.optimum._replace(unet_batch=2)
-
-
-def _size_px(shape: CallShape) -> tuple[int, int]:
-    return shape.latent_width * PIXELS_PER_LATENT, shape.latent_height * PIXELS_PER_LATENT
+    return architecture.bounds(architecture.profile_for(DEFAULT)).optimum._replace(unet_batch=2)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from .._binding import Binding
+from .._call import Outputs
 from .._check import relative_error
 from .._errors import EngineError
 from .._machine import has_own_memory, timed
 from .._progress import Progress
-from .._unet.call import Outputs
 from .entrants import Entrant
 from .hardware import with_peak_bytes
 from .result import Contender

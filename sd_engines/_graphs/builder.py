@@ -36,6 +36,10 @@ class GraphBuilder:
         self._inputs[name] = helper.make_tensor_value_info(name, ELEMENT_TYPES[precision], axes)
         return name
 
+    def indices(self, name: str, axes: Axes) -> Value:
+        self._inputs[name] = helper.make_tensor_value_info(name, TensorProto.INT32, axes)
+        return name
+
     def weight(self, name: str, precision: Precision, shape: Sequence[int]) -> Value:
         return self.input(WeightInput((name,)).name, precision, shape)
 

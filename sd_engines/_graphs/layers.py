@@ -26,17 +26,23 @@ class Layers:
         self.precision = precision
         self._shapes = weight_shapes
 
-    def conv(self, name: str, image: Value, stride: int = 1) -> Value:
-        padding = self._shapes[f"{name}.weight"][-1] // 2
+    def conv(self, name: str, image: Value, stride: int = 1, is_padded: bool = True) -> Value:
+        padding = is_padded * (self._shapes[f"{name}.weight"][-1] // 2)
         return self.graph.op("Conv", image, *self.parameters(name), pads=[padding] * 4, strides=[stride] * 2)
 
     def linear(self, name: str, tokens: Value) -> Value:
-        """A linear layer, or the 1x1 convolution that equals one."""
+        """A linear layer, or a convolution whose kernel covers one token."""
         weight, *bias = self.parameters(name)
         shape = self._shapes[f"{name}.weight"]
         if len(shape) > 2:
-            weight = self.reshape(weight, *shape[:2])
+            weight = self.reshape(weight, shape[0], math.prod(shape[1:]))
         return self.graph.op("Gemm", tokens, weight, *bias, transB=1)
+
+    def project(self, name: str, x: Value) -> Value:
+        """A linear layer on the last of any number of axes."""
+        channels, *rest = self._shapes[f"{name}.weight"]
+        product = self.linear(name, self.reshape(x, -1, math.prod(rest)))
+        return self.reshape(product, self.graph.op("Shape", x, end=-1), channels)
 
     def group_norm(self, name: str, image: Value, groups: int, eps: float) -> Value:
         graph = self.graph
@@ -56,6 +62,26 @@ class Layers:
     def layer_norm(self, name: str, tokens: Value, eps: float = 1e-5) -> Value:
         operands = map(self.widen, (tokens, *self.parameters(name)))
         return self.narrow(self.graph.op("LayerNormalization", *operands, axis=-1, epsilon=eps))
+
+    def bare_layer_norm(self, x: Value, channels: int, eps: float) -> Value:
+        ones = self.graph.floats([1.0] * channels)
+        return self.narrow(self.graph.op("LayerNormalization", self.widen(x), ones, axis=-1, epsilon=eps))
+
+    def rms_norm(self, x: Value, scale: Value, eps: float) -> Value:
+        """Over the last axis. Operands and result are in fp32."""
+        graph = self.graph
+        square = graph.op("ReduceMean", graph.op("Mul", x, x), axes=[-1])
+        root = graph.op("Sqrt", graph.op("Add", square, graph.floats(eps)))
+        return graph.op("Mul", graph.op("Div", x, root), scale)
+
+    def rotate(self, x: Value, cos: Value, sin: Value, head_width: int) -> Value:
+        """Turns each pair of neighbouring channels by an angle of its own. All is in fp32."""
+        graph = self.graph
+        a, b = graph.op_with_outputs(2, "Split", self.reshape(x, -1, head_width // 2, 2), axis=2)
+        cos, sin = (self.reshape(table, -1, head_width // 2, 1) for table in (cos, sin))
+        first = graph.op("Sub", graph.op("Mul", a, cos), graph.op("Mul", b, sin))
+        second = graph.op("Add", graph.op("Mul", b, cos), graph.op("Mul", a, sin))
+        return self.reshape_like(graph.op("Concat", first, second, axis=2), x)
 
     def add_and_layer_norm(self, name: str, tokens: Value, branch: Value) -> tuple[Value, Value]:
         """The sum, and its norm."""
@@ -93,6 +119,13 @@ class Layers:
         gate = self.add(graph.op("Erf", graph.op("Div", x, root_two)), one)
         return graph.op("Mul", graph.op("Mul", x, half), gate)
 
+    def gelu_tanh(self, x: Value) -> Value:
+        """Half of 1 + tanh(u) is the sigmoid of 2u. The cube would overflow fp16."""
+        graph, wide, slope = self.graph, self.widen(x), 2 * math.sqrt(2 / math.pi)
+        square = graph.op("Mul", graph.op("Mul", wide, wide), graph.floats(0.044715 * slope))
+        gate = graph.op("Sigmoid", graph.op("Mul", wide, graph.op("Add", square, graph.floats(slope))))
+        return self.narrow(graph.op("Mul", wide, gate))
+
     def geglu(self, name: str, tokens: Value) -> Value:
         value, gate = self.graph.op_with_outputs(2, "Split", self.linear(name, tokens), axis=-1)
         return self.graph.op("Mul", value, self.gelu(gate))
@@ -129,6 +162,10 @@ class Layers:
         graph = self.graph
         return graph.op("Slice", image, graph.ints(0, 0), graph.op("Shape", like, start=2), graph.ints(2, 3))
 
+    def pad_far_sides(self, image: Value) -> Value:
+        """A row of zeros below, and a column to the right."""
+        return self.graph.op("Pad", image, self.graph.ints(0, 0, 0, 0, 0, *self._in_order(C=0, H=1, W=1)))
+
     def add(self, a: Value, b: Value) -> Value:
         return self.graph.op("Add", a, b)
 
@@ -136,8 +173,16 @@ class Layers:
         """The residual is NCHW, of the size of `x` or else zeros of [1, channels, 1, 1]."""
         return self.add(x, residual)
 
-    def reshape(self, x: Value, *shape: int) -> Value:
-        return self.graph.op("Reshape", x, self.graph.ints(*shape))
+    def reshape(self, x: Value, *shape: int | Value) -> Value:
+        """A `Value` holds one or more sizes that are known only at run time."""
+        graph, fixed = self.graph, [size for size in shape if isinstance(size, int)]
+        if len(fixed) == len(shape):
+            return graph.op("Reshape", x, graph.ints(*fixed))
+        sizes = (graph.ints(size) if isinstance(size, int) else size for size in shape)
+        return graph.op("Reshape", x, graph.op("Concat", *sizes, axis=0))
+
+    def size(self, x: Value, axis: int) -> Value:
+        return self.graph.op("Shape", x, start=axis, end=axis + 1)
 
     def reshape_like(self, x: Value, like: Value) -> Value:
         return self.graph.op("Reshape", x, self.graph.op("Shape", like))
@@ -150,14 +195,19 @@ class Layers:
         """From fp32 to the graph's precision."""
         return self._cast(x, self.precision)
 
+    def input(self, name: str, *axes: int | str) -> Value:
+        return self.graph.input(name, self.precision, axes)
+
+    def shape(self, weight: str) -> Shape:
+        return self._shapes[weight]
+
+    def weight(self, name: str) -> Value:
+        return self.graph.weight(name, self.precision, self._shapes[name])
+
     def parameters(self, layer: str) -> list[Value]:
         """The layer's weight, and its bias if it has one."""
         names = (f"{layer}.weight", f"{layer}.bias")
-        return [
-            self.graph.weight(name, self.precision, self._shapes[name])
-            for name in names
-            if name in self._shapes
-        ]
+        return [self.weight(name) for name in names if name in self._shapes]
 
     def _in_order(self, **sizes: int) -> list[int]:
         return [sizes[axis] for axis in self.axis_order[1:]]

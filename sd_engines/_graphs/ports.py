@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx
 import torch
 
-from .._profiles import CallShape
+from .axes import Sizes, parse_axis
 from .builder import ELEMENT_TYPES
 from .weight_inputs import WEIGHT_PREFIX, WeightInput
 
@@ -15,7 +15,7 @@ Tensors = Mapping[str, torch.Tensor]
 
 _DTYPES: dict[int, torch.dtype] = {
     element_type: precision.dtype for precision, element_type in ELEMENT_TYPES.items()
-}
+} | {onnx.TensorProto.INT32: torch.int32}
 _GPU_ALIGNMENT_BYTES = 256
 """TensorRT requires it. torch's allocations have it, and views into them may not."""
 
@@ -36,8 +36,10 @@ class Port(NamedTuple):
         """With every dynamic axis one element long."""
         return tuple(axis if isinstance(axis, int) else 1 for axis in self.axes)
 
-    def shape_in(self, call: CallShape) -> tuple[int, ...]:
-        return tuple(axis if isinstance(axis, int) else _size_of(axis, call) for axis in self.axes)
+    def shape_in(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(
+            axis if isinstance(axis, int) else parse_axis(axis).length_in(sizes) for axis in self.axes
+        )
 
     @property
     def is_optional(self) -> bool:
@@ -66,18 +68,18 @@ class Ports:
         self.inputs = {port.name: port for port in inputs if not port.name.startswith(WEIGHT_PREFIX)}
         self.weights = {WeightInput.parse(port.name): port for port in inputs if port.name not in self.inputs}
 
+    def sizes_of(self, inputs: Tensors) -> Sizes:
+        """Each size is read off the first input that has it."""
+        sizes: dict[str, int] = {}
+        for name, x in inputs.items():
+            if not (port := self.inputs[name]).is_optional:
+                for label, length in zip(port.axes, x.shape, strict=False):
+                    if isinstance(label, str):
+                        axis = parse_axis(label)
+                        sizes.setdefault(axis.size, axis.size_at(length))
+        return sizes
 
-def _size_of(axis: str, call: CallShape) -> int:
-    """A number at the end of an axis's name says how often the latent has been halved there."""
-    if axis == "context_length":
-        return call.context_length
-    if axis.endswith("batch"):
-        return call.unet_batch
-    side = call.latent_height if "height" in axis else call.latent_width
-    level = axis.rpartition("_")[2]
-    return math.ceil(side / (1 << int(level))) if level.isdecimal() else side
 
-
-def shape_of_call(inputs: Tensors) -> CallShape:
-    batch, _, height, width = inputs["latent"].shape
-    return CallShape(batch, height, width, inputs["context"].shape[1])
+def lead_shape(inputs: Tensors) -> torch.Size:
+    """That of a call's first input. From its third axis on, it tells the size of the picture."""
+    return next(iter(inputs.values())).shape

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from .._unet.architecture import Architecture
+from .._unet.architecture import UNetArchitecture
 from .change import Change
 from .keys import flat
 
@@ -26,7 +26,7 @@ def family_without_a_unet(layers: Collection[str]) -> str | None:
 
 
 def other_family(
-    changes: Mapping[str, Change], metadata: Mapping[str, str], architecture: Architecture
+    changes: Mapping[str, Change], metadata: Mapping[str, str], architecture: UNetArchitecture
 ) -> str | None:
     """The LoRA's family, if that is not the model's. The surest sign that it shows decides."""
     changes = {flat(layer): change for layer, change in changes.items()}

@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors
 
 from .._errors import EngineError
-from .._unet.model import Source
+from .._model import Source
 from .._weights.files import open_safetensors, read_config
 from .._weights.lazy import Weights
 from .peft_config import PeftConfig

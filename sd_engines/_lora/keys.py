@@ -2,7 +2,7 @@
 
 import re
 
-from .._unet.architecture import Architecture
+from .._unet.architecture import UNetArchitecture
 from .._unet.diffusers_format import diffusers_layers
 
 _PREFIXES = re.compile(
@@ -44,7 +44,7 @@ def flat(layer: str) -> str:
 class LayerNames:
     """Finds a UNet's layers by their names in a checkpoint or in diffusers."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: UNetArchitecture) -> None:
         theirs = diffusers_layers(architecture)
         self._layers = {flat(name): ours for other, ours in theirs.items() for name in (other, ours)}
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 
 from .._errors import EngineError
-from .._unet.architecture import Architecture
+from .._unet.architecture import UNetArchitecture
 from .change import Change
 from .families import family_without_a_unet, other_family
 from .files import LoraFile
@@ -21,7 +21,7 @@ _Layers = dict[str, dict[str, str]]
 """For each layer as the file spells it, the key of each part."""
 
 
-def changes_to(architecture: Architecture, lora: LoraFile) -> dict[str, Change]:
+def changes_to(architecture: UNetArchitecture, lora: LoraFile) -> dict[str, Change]:
     """By the name of the weight that each changes."""
     names, layers = LayerNames(architecture), _by_layer(lora)
     if family := family_without_a_unet(layers):
@@ -89,7 +89,7 @@ def _require_known_kinds(lora: LoraFile, layers: _Layers, names: LayerNames) -> 
 
 
 def _fitted(
-    lora: LoraFile, changes: dict[str, Change], names: LayerNames, architecture: Architecture
+    lora: LoraFile, changes: dict[str, Change], names: LayerNames, architecture: UNetArchitecture
 ) -> dict[str, Change]:
     layers: dict[str, str] = {}
     for layer in changes:
@@ -110,7 +110,7 @@ def _fitted(
     return {name: changes[layer] for name, layer in layers.items()}
 
 
-def _for_another_family(lora: LoraFile, family: str, architecture: Architecture) -> EngineError:
+def _for_another_family(lora: LoraFile, family: str, architecture: UNetArchitecture) -> EngineError:
     return EngineError(
         f"{lora.subject} is for {family}, and the model is {architecture.family}. "
         "Use a LoRA that was trained for the model's family."

@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 
 from .._errors import EngineError
-from .._unet.model import Model, Source
+from .._model import Model, Source
+from .._unet.architecture import UNetArchitecture
 from .._weights.lazy import Weights
 from .change import Change
 from .files import open_lora
@@ -23,6 +24,11 @@ def with_loras(model: Model, loras: Loras) -> Model:
     stacks: dict[str, list[tuple[Change, float]]] = {}
     labels = [model.name or "unnamed model"]
     for number, (source, strength) in enumerate(loras, start=1):
+        if not isinstance(model.architecture, UNetArchitecture):
+            raise EngineError(
+                f"LoRA files are merged only into UNets, and this is {model.architecture.family}. Load them "
+                "into a diffusers pipeline and accelerate that, or use `sd-engines generate --lora`."
+            )
         lora = open_lora(source, number)
         if not (isinstance(strength, numbers.Real) and math.isfinite(strength)):
             raise EngineError(

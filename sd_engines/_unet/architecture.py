@@ -1,62 +1,27 @@
 """What a UNet or a ControlNet is, apart from the values of its weights."""
 
-import enum
-import hashlib
-import json
-import math
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from .._weights.lazy import Shape
+import onnx
+import torch
 
-_Tensors = Iterator[tuple[str, Shape]]
-
-
-class Upsampling(str, enum.Enum):
-    """Doubling an image can overshoot an odd-sized skip tensor by one. Hosts differ on when to crop."""
-
-    CROP_FIRST = "crop-then-convolve"  # diffusers and Forge
-    CROP_LAST = "convolve-then-crop"  # AUTOMATIC1111
-
-
-@dataclass(frozen=True)
-class ResBlock:
-    name: str
-    in_channels: int
-    channels: int
-
-
-@dataclass(frozen=True)
-class Transformer:
-    name: str
-    channels: int
-    depth: int
-    heads: int
-    linear_projection: bool
-
-
-@dataclass(frozen=True)
-class Downsample:
-    name: str
-    channels: int
-
-
-@dataclass(frozen=True)
-class Upsample:
-    name: str
-    channels: int
-
-
-Layer = ResBlock | Transformer | Downsample | Upsample
-Block = tuple[Layer, ...]
+from .._architecture import TensorShapes, affine
+from .._call import Outputs
+from .._engine import Role, Upsampling
+from .._graphs.layers import Layers
+from . import pipeline
+from .blocks import Block, Downsample, Layer, ResBlock, Transformer, Upsample
+from .call import PictureDenoiser, UNetCall
+from .graph import write_unet
 
 _AREA_FACTORS = {Downsample: 0.25, Upsample: 4.0}
 _KINDS_OF_INPUT = {4: "", 5: " depth", 8: " pix2pix", 9: " inpainting"}
 
 
 @dataclass(frozen=True)
-class Architecture:
+class UNetArchitecture(PictureDenoiser):
     in_channels: int
     out_channels: int
     width: int
@@ -71,11 +36,29 @@ class Architecture:
     norm_groups: int = 32
     norm_eps: float = 1e-5
 
+    usual_context_length = 77
+    repeats_context = True
+    is_launch_bound = True
+    translate = pipeline.translate
+
+    def write(self, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+        return write_unet(self, layers, upsampling)
+
+    def build_module(self, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:
+        return pipeline.build_module(self, weights)
+
+    def run_module(self, module: torch.nn.Module, call: UNetCall, dtype: torch.dtype) -> Outputs:
+        return pipeline.run_module(module, call, dtype)
+
+    @property
+    def role(self) -> Role:
+        return Role.CONTROLNET if self.is_controlnet else Role.DENOISER
+
     @property
     def is_controlnet(self) -> bool:
         return not self.decoder
 
-    def controlnet(self) -> "Architecture":
+    def controlnet(self) -> "UNetArchitecture":
         """That of the usual ControlNet for this UNet: a copy of its encoder, on the bare latent."""
         return replace(self, in_channels=4, out_channels=0, decoder=())
 
@@ -112,12 +95,13 @@ class Architecture:
         ends = [index for index, block in enumerate(blocks, 1) if isinstance(block[0], Downsample)]
         return (*(end - (len(blocks[end - 2]) > 1) for end in ends), len(blocks))
 
-    @cached_property
-    def key(self) -> str:
-        """Equal for UNets that can share an engine. Stores hold it, so the recipe must never change."""
-        heads = [transformer.heads for transformer in self.transformers]
-        facts = [sorted(self.weight_shapes.items()), heads, self.norm_groups, self.norm_eps]
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+    @property
+    def upsampling_multiple(self) -> int:
+        return 1 << (self.levels - 1)
+
+    @property
+    def settings(self) -> Sequence[object]:
+        return [transformer.heads for transformer in self.transformers], self.norm_groups, self.norm_eps
 
     @cached_property
     def is_xl(self) -> bool:
@@ -126,7 +110,6 @@ class Architecture:
 
     @cached_property
     def family(self) -> str:
-        """A name for people. Nothing is decided by it."""
         if not self.is_xl:
             name = "SD 2.x" if self.transformers[0].linear_projection else "SD 1.x"
         elif len(self.middle) == 1:
@@ -138,12 +121,7 @@ class Architecture:
         return name + _KINDS_OF_INPUT.get(self.in_channels, f" with {self.in_channels} input channels")
 
     @cached_property
-    def parameter_count(self) -> int:
-        return sum(map(math.prod, self.weight_shapes.values()))
-
-    @cached_property
     def peak_channels(self) -> float:
-        """Elements in the largest activation, for each pixel of the latent."""
         peak, area = float(self.width), 1.0
         for layer in self.layers:
             area *= _AREA_FACTORS.get(type(layer), 1.0)
@@ -153,7 +131,6 @@ class Architecture:
 
     @cached_property
     def peak_scores(self) -> float:
-        """Scores in the largest attention, for each pair of pixels of the latent."""
         peak, area = 0.0, 1.0
         for layer in self.layers:
             area *= _AREA_FACTORS.get(type(layer), 1.0)
@@ -161,17 +138,13 @@ class Architecture:
                 peak = max(peak, layer.heads * area**2)
         return peak
 
-    @cached_property
-    def weight_shapes(self) -> dict[str, Shape]:
-        return dict(self._tensors())
-
-    def _tensors(self) -> _Tensors:
-        yield from _affine("time_embed.0", self.time_width, self.width)
-        yield from _affine("time_embed.2", self.time_width, self.time_width)
+    def tensor_shapes(self) -> TensorShapes:
+        yield from affine("time_embed.0", self.time_width, self.width)
+        yield from affine("time_embed.2", self.time_width, self.time_width)
         if self.label_width is not None:
-            yield from _affine("label_emb.0.0", self.time_width, self.label_width)
-            yield from _affine("label_emb.0.2", self.time_width, self.time_width)
-        yield from _affine("input_blocks.0.0", self.width, self.in_channels, 3, 3)
+            yield from affine("label_emb.0.0", self.time_width, self.label_width)
+            yield from affine("label_emb.0.2", self.time_width, self.time_width)
+        yield from affine("input_blocks.0.0", self.width, self.in_channels, 3, 3)
         for layer in self.layers:
             match layer:
                 case ResBlock():
@@ -179,45 +152,40 @@ class Architecture:
                 case Transformer():
                     yield from self._transformer_tensors(layer)
                 case Downsample(name, channels):
-                    yield from _affine(f"{name}.op", channels, channels, 3, 3)
+                    yield from affine(f"{name}.op", channels, channels, 3, 3)
                 case Upsample(name, channels):
-                    yield from _affine(f"{name}.conv", channels, channels, 3, 3)
+                    yield from affine(f"{name}.conv", channels, channels, 3, 3)
         if self.is_controlnet:
             for name, (channels, _) in zip(self.residual_layers, self.residuals, strict=True):
-                yield from _affine(name, channels, channels, 1, 1)
+                yield from affine(name, channels, channels, 1, 1)
         else:
-            yield from _affine("out.0", self.layers[-1].channels)
-            yield from _affine("out.2", self.out_channels, self.layers[-1].channels, 3, 3)
+            yield from affine("out.0", self.layers[-1].channels)
+            yield from affine("out.2", self.out_channels, self.layers[-1].channels, 3, 3)
 
-    def _res_block_tensors(self, block: ResBlock) -> _Tensors:
+    def _res_block_tensors(self, block: ResBlock) -> TensorShapes:
         name, channels = block.name, block.channels
-        yield from _affine(f"{name}.in_layers.0", block.in_channels)
-        yield from _affine(f"{name}.in_layers.2", channels, block.in_channels, 3, 3)
-        yield from _affine(f"{name}.emb_layers.1", channels, self.time_width)
-        yield from _affine(f"{name}.out_layers.0", channels)
-        yield from _affine(f"{name}.out_layers.3", channels, channels, 3, 3)
+        yield from affine(f"{name}.in_layers.0", block.in_channels)
+        yield from affine(f"{name}.in_layers.2", channels, block.in_channels, 3, 3)
+        yield from affine(f"{name}.emb_layers.1", channels, self.time_width)
+        yield from affine(f"{name}.out_layers.0", channels)
+        yield from affine(f"{name}.out_layers.3", channels, channels, 3, 3)
         if block.in_channels != channels:
-            yield from _affine(f"{name}.skip_connection", channels, block.in_channels, 1, 1)
+            yield from affine(f"{name}.skip_connection", channels, block.in_channels, 1, 1)
 
-    def _transformer_tensors(self, transformer: Transformer) -> _Tensors:
+    def _transformer_tensors(self, transformer: Transformer) -> TensorShapes:
         name, channels = transformer.name, transformer.channels
         kernel = () if transformer.linear_projection else (1, 1)
-        yield from _affine(f"{name}.norm", channels)
-        yield from _affine(f"{name}.proj_in", channels, channels, *kernel)
+        yield from affine(f"{name}.norm", channels)
+        yield from affine(f"{name}.proj_in", channels, channels, *kernel)
         for index in range(transformer.depth):
             block = f"{name}.transformer_blocks.{index}"
             for attention, source_width in (("attn1", channels), ("attn2", self.context_width)):
                 yield f"{block}.{attention}.to_q.weight", (channels, channels)
                 yield f"{block}.{attention}.to_k.weight", (channels, source_width)
                 yield f"{block}.{attention}.to_v.weight", (channels, source_width)
-                yield from _affine(f"{block}.{attention}.to_out.0", channels, channels)
-            yield from _affine(f"{block}.ff.net.0.proj", 8 * channels, channels)
-            yield from _affine(f"{block}.ff.net.2", channels, 4 * channels)
+                yield from affine(f"{block}.{attention}.to_out.0", channels, channels)
+            yield from affine(f"{block}.ff.net.0.proj", 8 * channels, channels)
+            yield from affine(f"{block}.ff.net.2", channels, 4 * channels)
             for norm in ("norm1", "norm2", "norm3"):
-                yield from _affine(f"{block}.{norm}", channels)
-        yield from _affine(f"{name}.proj_out", channels, channels, *kernel)
-
-
-def _affine(name: str, *weight_shape: int) -> _Tensors:
-    yield f"{name}.weight", weight_shape
-    yield f"{name}.bias", weight_shape[:1]
+                yield from affine(f"{block}.{norm}", channels)
+        yield from affine(f"{name}.proj_out", channels, channels, *kernel)

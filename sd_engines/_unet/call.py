@@ -1,4 +1,4 @@
-"""The tensors of one call to a UNet or a ControlNet, checked against the architecture."""
+"""The tensors of one call to a UNet, a ControlNet or SD3's transformer, checked against the architecture."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,20 +7,50 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from .._architecture import Architecture
+from .._call import Call, Examples, require
+from .._engine import Role
 from .._errors import EngineError
-from .._profiles import CallShape
+from .._profiles import PIXELS_PER_LATENT, CallShape
 from .._weights.lazy import Shape
-from .architecture import Architecture
 
 Residuals = Mapping[int, torch.Tensor]
-Outputs = Sequence[torch.Tensor]
-"""A UNet's prediction alone, or a ControlNet's unscaled residuals."""
+
+
+class PictureDenoiser(Architecture):
+    """Takes a `UNetCall`."""
+
+    in_channels: int
+    out_channels: int
+    width: int
+    context_width: int
+    label_width: int | None
+
+    @property
+    def residuals(self) -> tuple[tuple[int, int], ...]:
+        return ()
+
+    @property
+    def adapter_sites(self) -> tuple[int, ...]:
+        return ()
+
+    def require_size(self, latent_height: int, latent_width: int) -> None:
+        """Raises for a latent that the model itself cannot take."""
+
+    def example(self, shape: CallShape, device: torch.device) -> "UNetCall":
+        draw, sizes = Examples(shape.unet_batch, device), self.sizes(shape)
+        size = [sizes[side] * self.step_px // PIXELS_PER_LATENT for side in ("height", "width")]
+        return UNetCall(
+            draw.noise(self.in_channels, *size),
+            draw.timesteps(),
+            draw.noise(shape.context_length, self.context_width),
+            draw.noise(self.label_width) if self.label_width else None,
+            hint=draw.noise(self.width, *size) if self.role is Role.CONTROLNET else None,
+        )
 
 
 @dataclass(frozen=True)
-class Call:
-    """Every tensor has the same batch on its first axis."""
-
+class UNetCall(Call):
     latent: torch.Tensor
     timesteps: torch.Tensor
     context: torch.Tensor
@@ -34,17 +64,18 @@ class Call:
     @classmethod
     def checked(
         cls,
-        architecture: Architecture,
+        architecture: PictureDenoiser,
         latent: torch.Tensor,
         timesteps: torch.Tensor | float,
         context: torch.Tensor,
         y: torch.Tensor | None = None,
         control: Sequence[torch.Tensor] | None = None,
-    ) -> "Call":
+    ) -> "UNetCall":
         """Takes what a caller passed. One timestep may stand for the whole batch."""
-        _require("latent", latent, "batch", architecture.in_channels, "height", "width")
+        require("latent", latent, "batch", architecture.in_channels, "height", "width")
+        architecture.require_size(*latent.shape[2:])
         batch = len(latent)
-        _require("context", context, batch, "length", architecture.context_width)
+        require("context", context, batch, "length", architecture.context_width)
 
         if isinstance(timesteps, int | float | np.number):
             timesteps = torch.tensor(float(timesteps))
@@ -52,16 +83,17 @@ class Call:
             timesteps = timesteps.float()
             if timesteps.numel() == 1:
                 timesteps = timesteps.reshape(1).expand(batch)
-        _require("timesteps", timesteps, batch)
+        require("timesteps", timesteps, batch)
 
         if architecture.label_width is not None:
-            _require("y", y, batch, architecture.label_width)
+            require("y", y, batch, architecture.label_width)
         elif y is not None:
             raise EngineError(f"This {architecture.family} UNet takes no y. Leave it out.")
 
         if control is None:
             return cls(latent, timesteps, context, y)
-        residuals = architecture.residuals
+        if not (residuals := architecture.residuals):
+            raise EngineError(f"An engine for {architecture.family} takes no control. Leave it out.")
         if not isinstance(control, Sequence) or len(control) != len(residuals):
             raise EngineError(
                 f"control must be a list of {len(residuals)} tensors for this UNet. "
@@ -69,27 +101,12 @@ class Call:
             )
         call = cls(latent, timesteps, context, y, tuple(control))
         for index, shape in enumerate(call._residual_shapes(architecture)):
-            _require(f"control[{index}]", control[index], *shape)
+            require(f"control[{index}]", control[index], *shape)
         return call
 
-    @classmethod
-    def example(cls, architecture: Architecture, shape: CallShape, device: torch.device) -> "Call":
-        """Seeded inputs for checks and benchmarks, which every precision can hold without rounding."""
-        generator, size = torch.Generator().manual_seed(0), (shape.latent_height, shape.latent_width)
-
-        def noise(*axes: int) -> torch.Tensor:
-            values = torch.randn(shape.unet_batch, *axes, generator=generator)
-            return ((values * 32).round() / 32).to(device)
-
-        return cls(
-            noise(architecture.in_channels, *size),
-            (torch.linspace(800, 200, shape.unet_batch) / 4).round().mul(4).to(device),
-            noise(shape.context_length, architecture.context_width),
-            noise(architecture.label_width) if architecture.label_width else None,
-            hint=noise(architecture.width, *size) if architecture.is_controlnet else None,
-        )
-
-    def with_residuals(self, architecture: Architecture, control: Residuals, adapter: Residuals) -> "Call":
+    def with_residuals(
+        self, architecture: PictureDenoiser, control: Residuals, adapter: Residuals
+    ) -> "UNetCall":
         """Takes what a host would add to the input blocks' results. The middle block comes after those."""
         shapes = self._residual_shapes(architecture)
 
@@ -105,7 +122,7 @@ class Call:
             adapter=filled(adapter, architecture.adapter_sites),
         )
 
-    def with_hint(self, architecture: Architecture, encoded: torch.Tensor) -> "Call":
+    def with_hint(self, architecture: PictureDenoiser, encoded: torch.Tensor) -> "UNetCall":
         return replace(self, hint=_broadcast(encoded, self._residual_shapes(architecture)[0]))
 
     @property
@@ -113,36 +130,33 @@ class Call:
         batch, _, height, width = self.latent.shape
         return CallShape(batch, height, width, self.context.shape[1])
 
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
+    @property
+    def lead(self) -> torch.Tensor:
+        return self.latent
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.adapter)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "UNetCall":
         y, hint = (None if x is None else change(x) for x in (self.y, self.hint))
         control, adapter = tuple(map(change, self.control)), tuple(map(change, self.adapter))
-        return Call(
+        return UNetCall(
             change(self.latent), change(self.timesteps), change(self.context), y, control, adapter, hint
         )
 
-    def rows(self, start: int, stop: int) -> "Call":
-        return self.map(lambda x: x[start:stop])
-
-    def padded(self, batch: int) -> "Call":
-        """Repeats the last row until the batch is at least `batch`."""
-        missing = batch - len(self.latent)
-        if missing <= 0:
-            return self
-        return self.map(lambda x: torch.cat([x, x[-1:].expand(missing, *x.shape[1:])]))
-
-    def with_context_repeated(self, times: int) -> "Call":
+    def with_context_repeated(self, times: int) -> "UNetCall":
         """Attention over whole repeats of its keys and values gives the same result."""
         return self if times == 1 else replace(self, context=self.context.repeat(1, times, 1))
 
     def inputs(self) -> dict[str, torch.Tensor]:
-        """The tensors under their names in the graph."""
         named = {"latent": self.latent, "timesteps": self.timesteps, "context": self.context}
         named |= {name: x for name, x in (("y", self.y), ("hint", self.hint)) if x is not None}
         for kind, residuals in (("control", self.control), ("adapter", self.adapter)):
             named |= {f"{kind}.{index}": x for index, x in enumerate(residuals)}
         return named
 
-    def _residual_shapes(self, architecture: Architecture) -> list[Shape]:
+    def _residual_shapes(self, architecture: PictureDenoiser) -> list[Shape]:
         batch, _, *size = self.latent.shape
         return [
             (batch, channels, *(math.ceil(side / 2**level) for side in size))
@@ -157,21 +171,3 @@ def _broadcast(x: torch.Tensor, shape: Shape) -> torch.Tensor:
         raise EngineError(
             f"A residual of shape {list(x.shape)} does not fit its block's {list(shape)}."
         ) from None
-
-
-def _require(name: str, value: object, *axes: int | str) -> None:
-    """An axis given by name may have any size but zero."""
-    if not isinstance(value, torch.Tensor):
-        found = "missing" if value is None else f"a {type(value).__name__}"
-    elif not value.is_floating_point():
-        found = f"of type {value.dtype}"
-    elif value.ndim == len(axes) and all(
-        size > 0 if isinstance(axis, str) else size == axis
-        for size, axis in zip(value.shape, axes, strict=True)
-    ):
-        return
-    else:
-        found = f"of shape {list(value.shape)}"
-    raise EngineError(
-        f"{name} is {found}. Pass a floating-point tensor of shape [{', '.join(map(str, axes))}]."
-    )

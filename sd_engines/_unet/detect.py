@@ -1,28 +1,19 @@
 """Works out a UNet's architecture from the names and shapes of its tensors."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from .._errors import EngineError
 from .._weights.compare import shape_faults
 from .._weights.lazy import Shape
-from .architecture import Architecture, Block, Downsample, Layer, ResBlock, Transformer, Upsample
+from .architecture import UNetArchitecture
+from .blocks import Block, Downsample, Layer, ResBlock, Transformer, Upsample
+from .hints import Hints
 
 _USUAL_HEADS = 8
 _USUAL_HEAD_WIDTH = 64
 
 
-@dataclass(frozen=True)
-class Hints:
-    """What the tensors do not tell, and a config or a live module does."""
-
-    heads: Callable[[str, int, int], int] | None = None
-    """The head count of a transformer, given its name, its channels and its level."""
-    norm_groups: int = 32
-    norm_eps: float = 1e-5
-
-
-def detect(shapes: Mapping[str, Shape], hints: Hints) -> Architecture:
+def detect(shapes: Mapping[str, Shape], hints: Hints) -> UNetArchitecture:
     architecture = _Walk(shapes, hints).architecture()
     if faults := shape_faults(shapes, architecture.weight_shapes):
         raise EngineError(
@@ -49,7 +40,7 @@ class _Walk:
         self.channels = 0
         self.level = 0
 
-    def architecture(self) -> Architecture:
+    def architecture(self) -> UNetArchitecture:
         self.channels = width = self.size("input_blocks.0.0", 0)
         encoder, skips = [], [width]
         for name in self.children("input_blocks", start=1):
@@ -65,7 +56,7 @@ class _Walk:
         first = next(transformers, None)
         if first is None or (decoder and self.level != 0):
             raise _not_a_unet("it has no text attention" if first is None else "its two halves do not match")
-        return Architecture(
+        return UNetArchitecture(
             in_channels=self.size("input_blocks.0.0", 1),
             out_channels=0 if is_controlnet else self.size("out.2", 0),
             width=width,

@@ -1,13 +1,19 @@
 """How diffusers names and configures the same UNet."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._errors import EngineError
-from .architecture import Architecture, Block, Downsample, ResBlock, Transformer, Upsample
-from .detect import Hints
+from .._weights.files import require_reproduced
+from .blocks import Block, Downsample, ResBlock, Transformer, Upsample
+from .hints import Hints
+
+if TYPE_CHECKING:
+    from .architecture import UNetArchitecture
 
 _OUTER_LAYERS = {
     "time_embedding.linear_1": "time_embed.0",
@@ -96,7 +102,7 @@ def checkpoint_names(names: Collection[str]) -> dict[str, str]:
     return translated
 
 
-def diffusers_layers(architecture: Architecture) -> dict[str, str]:
+def diffusers_layers(architecture: UNetArchitecture) -> dict[str, str]:
     """Maps diffusers' name for each layer to a checkpoint's, with no tensors of diffusers' to go by."""
     names = dict(_OUTER_LAYERS)
     inner: dict[str, list[str]] = {}
@@ -120,13 +126,7 @@ def diffusers_layers(architecture: Architecture) -> dict[str, str]:
 
 
 def hints_from_config(config: Mapping[str, Any]) -> Hints:
-    for option, reproduced in _REPRODUCED.items():
-        value = config.get(option, reproduced[0])
-        if any(item not in reproduced for item in (value if isinstance(value, list | tuple) else [value])):
-            raise EngineError(
-                f"The UNet's config sets {option} to {value!r}, and engines compute only "
-                f"{' or '.join(map(repr, reproduced))}. Run this model on PyTorch."
-            )
+    require_reproduced("UNet", config, _REPRODUCED)
     # Despite its name, `attention_head_dim` holds head counts.
     heads = config.get("num_attention_heads") or config.get("attention_head_dim", 8)
     per_level = list(heads) if isinstance(heads, list | tuple) else [heads]
@@ -143,7 +143,7 @@ def hints_from_config(config: Mapping[str, Any]) -> Hints:
     return Hints(lambda _name, _channels, level: per_level[min(level, len(per_level) - 1)], groups, eps)
 
 
-def config_for(architecture: Architecture) -> dict[str, Any]:
+def config_for(architecture: UNetArchitecture) -> dict[str, Any]:
     """The arguments with which diffusers' `UNet2DConditionModel` or `ControlNetModel` builds this."""
     down = _by_level(architecture.encoder, Downsample)
     middle = architecture.middle[1] if len(architecture.middle) > 1 else None

@@ -1,31 +1,39 @@
 """Writes the forward pass of a UNet or a ControlNet as a graph."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import onnx
 
+from .._engine import Upsampling
 from .._graphs.builder import Axes, Value
 from .._graphs.layers import Layers
 from .._precision import Precision
-from .architecture import Architecture, Block, Downsample, ResBlock, Transformer, Upsample, Upsampling
+from .blocks import Block, Downsample, ResBlock, Transformer, Upsample
+
+if TYPE_CHECKING:
+    from .architecture import UNetArchitecture
 
 
-def write_unet(architecture: Architecture, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+def write_unet(architecture: UNetArchitecture, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
     writer = _UNet(architecture, layers, upsampling)
     outputs = writer.residuals() if architecture.is_controlnet else writer.noise()
     return layers.graph.finish(outputs, layers.precision)
 
 
 class _UNet:
-    def __init__(self, architecture: Architecture, layers: Layers, upsampling: Upsampling) -> None:
+    def __init__(self, architecture: UNetArchitecture, layers: Layers, upsampling: Upsampling) -> None:
         self.architecture = architecture
         self.nn = layers
         self.graph = layers.graph
         self.upsampling = upsampling
 
-        latent = self.input("latent", "batch", architecture.in_channels, "height", "width")
+        latent = self.nn.input("latent", "batch", architecture.in_channels, "height", "width")
         self.latent = layers.image_from("NCHW", latent)
         self.batch = self.graph.op("Shape", latent, end=1)
         self.time = layers.silu(self.embedding())
-        context = self.input("context", "batch", "context_length", architecture.context_width)
+        context = self.nn.input("context", "batch", "context_length", architecture.context_width)
         self.context = layers.tokens(context, architecture.context_width)
 
     def encode(self, additions: dict[int, Value]) -> list[Value]:
@@ -38,7 +46,7 @@ class _UNet:
 
     def residuals(self) -> dict[str, tuple[Value, Axes]]:
         architecture, nn = self.architecture, self.nn
-        results = self.encode({0: self.input("hint", "batch", architecture.width, "height", "width")})
+        results = self.encode({0: self.nn.input("hint", "batch", architecture.width, "height", "width")})
         outputs: dict[str, tuple[Value, Axes]] = {}
         for index, (channels, level) in enumerate(architecture.residuals):
             residual = nn.image_as("NCHW", nn.conv(architecture.residual_layers[index], results[index]))
@@ -62,14 +70,11 @@ class _UNet:
         noise = nn.image_as("NCHW", nn.conv("out.2", self.norm_and_silu("out.0", x)))
         return {"noise": (noise, ("batch", architecture.out_channels, "height", "width"))}
 
-    def input(self, name: str, *axes: int | str) -> Value:
-        return self.graph.input(name, self.nn.precision, axes)
-
     def optional(self, kind: str, index: int, site: int) -> Value:
         """A residual. It has axes of its own so that zeros of [1, C, 1, 1] can mean "none"."""
         channels, level = self.architecture.residuals[site]
         axes = (f"{kind}_batch", channels, f"{kind}_height_{level}", f"{kind}_width_{level}")
-        return self.input(f"{kind}.{index}", *axes)
+        return self.nn.input(f"{kind}.{index}", *axes)
 
     def embedding(self) -> Value:
         nn = self.nn
@@ -77,7 +82,7 @@ class _UNet:
         time = self.perceptron("time_embed", nn.sinusoids(timesteps, self.architecture.width))
         if self.architecture.label_width is None:
             return time
-        label = self.input("y", "batch", self.architecture.label_width)
+        label = self.nn.input("y", "batch", self.architecture.label_width)
         return nn.add(time, self.perceptron("label_emb.0", label))
 
     def perceptron(self, name: str, x: Value) -> Value:

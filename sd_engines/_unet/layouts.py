@@ -1,14 +1,9 @@
-"""Built-in architectures with seeded random weights, for benchmarks that need no download."""
+"""The usual UNets, as data."""
 
-import math
-import zlib
 from dataclasses import dataclass
 
-import torch
-
-from .._weights.lazy import Weights
-from .architecture import Architecture, Block, Downsample, Layer, ResBlock, Transformer, Upsample
-from .model import Model
+from .architecture import UNetArchitecture
+from .blocks import Block, Downsample, Layer, ResBlock, Transformer, Upsample
 
 
 @dataclass(frozen=True)
@@ -22,7 +17,7 @@ class Layout:
     head_width: int | None = None
     """None is SD 1.x's way: eight heads, between convolutions."""
 
-    def architecture(self) -> Architecture:
+    def architecture(self) -> UNetArchitecture:
         def block(name: str, in_channels: int, channels: int, depth: int) -> Block:
             heads = channels // self.head_width if self.head_width else 8
             transformer = Transformer(f"{name}.1", channels, depth, heads, self.head_width is not None)
@@ -57,7 +52,7 @@ class Layout:
                 last = channels
 
         width = self.channels[0]
-        return Architecture(
+        return UNetArchitecture(
             4,
             4,
             width,
@@ -76,18 +71,3 @@ LAYOUTS = {
     "sd21": Layout((320, 640, 1280, 1280), (1, 1, 1, 0), 1, context_width=1024, head_width=64),
     "sdxl": Layout((320, 640, 1280), (0, 2, 10), 10, context_width=2048, label_width=2816, head_width=64),
 }
-
-
-def random_model(architecture: Architecture) -> Model:
-    """A model whose every layer keeps the scale of its input. A tensor is drawn each time it is read."""
-
-    def draw(name: str) -> torch.Tensor:
-        shape = architecture.weight_shapes[name]
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        if len(shape) > 1:
-            centre, spread = 0.0, math.sqrt(3 / math.prod(shape[1:]))
-        else:
-            centre, spread = float(name.endswith("weight")), 0.1
-        return torch.empty(shape).uniform_(centre - spread, centre + spread, generator=generator)
-
-    return Model(architecture, Weights(architecture.weight_shapes, draw))

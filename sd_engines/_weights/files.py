@@ -2,7 +2,9 @@
 
 import json
 import os
-from pathlib import Path
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import safetensors
@@ -11,6 +13,14 @@ import yaml
 
 from .._errors import EngineError, one_line
 from .lazy import Weights
+
+Config = Mapping[str, Any]
+
+_FILE_PATTERNS = (
+    *("{}.safetensors", "{}.safetensors.index.json"),
+    *("{}.*.safetensors", "{}.safetensors*.index*.json"),
+)
+_SHARD = re.compile(r"-\d+-of-\d+")
 
 
 def open_safetensors(path: Path) -> Weights:
@@ -53,15 +63,48 @@ def _is_rewritten(path: Path, opened: os.stat_result) -> bool:
 
 
 def open_diffusers_folder(folder: Path) -> Weights:
-    stem = "diffusion_pytorch_model"
-    files = [folder / f"{stem}.safetensors", *sorted(folder.glob(f"{stem}.*.safetensors"))]
-    for file in files:
-        if file.exists():
-            return open_safetensors(file)
+    """One file or shards, as diffusers or transformers names them. A variant serves if there is no other."""
+    for pattern in _FILE_PATTERNS:
+        for stem in ("diffusion_pytorch_model", "model"):
+            for file in sorted(folder.glob(pattern.format(stem))):
+                if file.suffix == ".json":
+                    return _open_shards(file)
+                if not _SHARD.search(file.name):
+                    return open_safetensors(file)
     raise EngineError(
-        f"{folder} has no {stem}.safetensors. Give the folder of a diffusers pipeline or of its UNet, "
-        "saved as one safetensors file."
+        f"{folder} has no diffusion_pytorch_model.safetensors. Give the folder of a diffusers pipeline or of "
+        "one of its models, saved as safetensors."
     )
+
+
+def _open_shards(index: Path) -> Weights:
+    config = read_config(index)
+    places = config.get("weight_map", config)
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise EngineError(f"{index} does not name a file for each tensor. Download the model again.")
+    shards = {}
+    for file in dict.fromkeys(places.values()):
+        if file in ("", "..") or file != PureWindowsPath(file).name:
+            raise EngineError(f"{index} names the shard {file!r}, outside its folder. Use another copy.")
+        if not index.with_name(file).exists():
+            raise EngineError(f"The shard {index.with_name(file)} is missing. Download it again.")
+        shards[file] = open_safetensors(index.with_name(file))
+    if lost := next((name for name, file in places.items() if name not in shards[file]), None):
+        raise EngineError(f"{index} has {lost} in {places[lost]}, which lacks it. Download the model again.")
+    shapes = {name: shards[file].shapes[name] for name, file in places.items()}
+    integers = {name for name, file in places.items() if name in shards[file].integers}
+    return Weights(shapes, lambda name: shards[places[name]][name], integers, are_mapped=True)
+
+
+def require_reproduced(subject: str, config: Config, reproduced: Mapping[str, Sequence[object]]) -> None:
+    """`reproduced` has the values that a graph computes, for each option, and its default first."""
+    for option, values in reproduced.items():
+        value = config.get(option, values[0])
+        if any(item not in values for item in (value if isinstance(value, list | tuple) else [value])):
+            raise EngineError(
+                f"The {subject}'s config sets {option} to {value!r}, and engines compute only "
+                f"{' or '.join(map(repr, values))}. Run this model on PyTorch."
+            )
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A mapping of names to tensors whose shapes are known before any tensor is read."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 
@@ -44,6 +44,32 @@ class Weights(Mapping[str, torch.Tensor]):
         shapes = {new: self.shapes[old] for new, old in old_names.items()}
         integers = {new for new, old in old_names.items() if old in self.integers}
         return Weights(shapes, lambda name: self._read(old_names[name]), integers, self.are_mapped)
+
+    def only(self, is_wanted: Callable[[str], bool]) -> "Weights":
+        return self.renamed({name: name for name in self if is_wanted(name)})
+
+    def split(self, new_names: Mapping[str, Sequence[str]]) -> "Weights":
+        """Each tensor under its new name, or as views of equal runs of its rows if it has several."""
+        pieces = {new: (old, index) for old, names in new_names.items() for index, new in enumerate(names)}
+
+        def shape(old: str) -> Shape:
+            return (*(rows // len(new_names[old]) for rows in self.shapes[old][:1]), *self.shapes[old][1:])
+
+        def read(name: str) -> torch.Tensor:
+            old, index = pieces[name]
+            count = len(new_names[old])
+            return self._read(old) if count == 1 else self._read(old).detach().chunk(count)[index]
+
+        shapes = {new: shape(old) for new, (old, _) in pieces.items()}
+        integers = {new for new, (old, _) in pieces.items() if old in self.integers}
+        return Weights(shapes, read, integers, self.are_mapped)
+
+    def reshaped(self, new_shapes: Mapping[str, Shape]) -> "Weights":
+        def read(name: str) -> torch.Tensor:
+            x = self._read(name)
+            return x.detach().reshape(new_shapes[name]) if name in new_shapes else x
+
+        return Weights({**self.shapes, **new_shapes}, read, self.integers, self.are_mapped)
 
     def in_memory(self) -> "Weights":
         return (

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from sd_engines._unet.model import read_model
+from sd_engines._reading import read_model
 from sd_engines.hosts._a1111.controlnet import _StandIn
 from sd_engines.hosts._webui.hints import Hints
 from tests import models

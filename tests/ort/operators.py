@@ -68,6 +68,15 @@ def gelu(x):
     return 0.5 * x * (1 + torch.erf(x / 2**0.5))
 
 
+def fast_gelu(x):
+    return functional.gelu(x, approximate="tanh")
+
+
+def simplified_layer_normalization(x, scale, *, axis, epsilon):
+    assert (axis, scale.shape) == (-1, x.shape[-1:])
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * scale
+
+
 def bias_split_gelu(x, bias):
     assert x.ndim == 3
     assert x.shape[2] in (2560, 5120, 6144, 10240, 12288)
@@ -89,9 +98,10 @@ def resize(x, _roi, scales, *, mode, nearest_mode, coordinate_transformation_mod
     return x
 
 
-def pad(x, pads):
+def pad(x, pads, *, mode="constant"):
     """Standard, but the evaluator's own takes no negative numbers."""
-    return functional.pad(x, pads.long().view(2, -1).T.flip(0).flatten().tolist())
+    sides = pads.long().view(2, -1).T.flip(0).flatten().tolist()
+    return functional.pad(x, sides[:6], "replicate") if mode == "edge" else functional.pad(x, sides)
 
 
 def _operator(compute, domain="com.microsoft"):
@@ -108,9 +118,12 @@ def _operator(compute, domain="com.microsoft"):
 
 _FUSED = (
     *(nhwc_conv, fused_mat_mul, group_norm, skip_group_norm, skip_layer_normalization),
-    *(multi_head_attention, gelu, bias_split_gelu, bias_add),
+    *(multi_head_attention, gelu, fast_gelu, bias_split_gelu, bias_add),
 )
-_OPERATORS = [*map(_operator, _FUSED), _operator(resize, ""), _operator(pad, "")]
+_OPERATORS = [
+    *map(_operator, _FUSED),
+    *(_operator(each, "") for each in (resize, pad, simplified_layer_normalization)),
+]
 
 
 def evaluator(graph):
@@ -136,7 +149,8 @@ def without_rounding(graph):
     exact = onnx.ModelProto()
     exact.CopyFrom(graph)
     for value in (*exact.graph.input, *exact.graph.output):
-        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+        if value.type.tensor_type.elem_type != onnx.TensorProto.INT32:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     for node in exact.graph.node:
         if node.op_type == "Cast":
             node.attribute[0].i = onnx.TensorProto.FLOAT

@@ -103,7 +103,7 @@ class Session:
         shapes = tuple(shape for _, shape, _ in inputs.values())
         assert stream.capture is None or shapes in self.arena, "a capture must not allocate"
         self.arena.add(shapes)
-        if (latent := inputs["latent"][1])[0] > gpu.largest_batch:
+        if (latent := inputs[next(iter(self._axes))][1])[0] > gpu.largest_batch:
             raise RuntimeError("Failed to allocate memory for requested buffer")
         if latent != self._planned_for:
             self._planned_for, self._epoch = latent, self._epoch + 1

@@ -5,8 +5,8 @@ import pytest
 from sd_engines._errors import OutOfMemory
 from sd_engines._export import Request, export
 from sd_engines._progress import Progress
-from sd_engines._unet.call import Call
-from sd_engines._unet.model import read_model
+from sd_engines._reading import read_model
+from sd_engines._unet.call import UNetCall
 from tests import engines, models
 
 
@@ -28,7 +28,7 @@ def test_a_baked_engine_computes_with_its_own_weights_alone(binding, engine):
     assert set(runner.copied(others)) == set(others)
     for _ in range(2):
         runner.bind(others)
-        assert models.error(runner.run(Call(*arguments).inputs())[0], expected) < 1e-4
+        assert models.error(runner.run(UNetCall(*arguments).inputs())[0], expected) < 1e-4
         runner.unbind()
 
 

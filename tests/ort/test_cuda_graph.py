@@ -11,10 +11,10 @@ from onnxruntime.capi import _pybind_state
 from torch.nn import functional
 
 from sd_engines._binding import MOST_COPIED
+from sd_engines._engine import Upsampling
 from sd_engines._graphs.ports import Ports
 from sd_engines._precision import Precision
-from sd_engines._unet.architecture import Upsampling
-from sd_engines._unet.call import Call
+from sd_engines._unet.call import UNetCall
 from sd_engines._unet.detect import detect
 from sd_engines._unet.diffusers_format import checkpoint_names, hints_from_config
 from sd_engines._unet.graph import write_unet
@@ -50,7 +50,7 @@ def error(graph, unet, control=(), **size):
     )
     ports, weights = Ports(graph), weights_of(unet)
     inputs = {name: torch.zeros(port.shape()) for name, port in ports.inputs.items()}
-    inputs |= Call(*arguments, tuple(control)).inputs()
+    inputs |= UNetCall(*arguments, tuple(control)).inputs()
     feeds = {name: x.to(ports.inputs[name].dtype) for name, x in inputs.items()}
     for weight, port in ports.weights.items():
         feeds[port.name] = weight.derive(weights).to(port.dtype)

@@ -7,6 +7,7 @@ import torch
 
 from sd_engines import EngineError
 from sd_engines._binding import Binding
+from sd_engines._engine import Upsampling
 from sd_engines._errors import OutOfMemory
 from sd_engines._export import Request, export
 from sd_engines._gpu import Stream
@@ -14,10 +15,9 @@ from sd_engines._graphs.baking import write_baked
 from sd_engines._machine import used_bytes, with_index
 from sd_engines._precision import Precision
 from sd_engines._progress import Progress
-from sd_engines._unet.architecture import Upsampling
-from sd_engines._unet.call import Call
+from sd_engines._reading import read_model
+from sd_engines._unet.call import UNetCall
 from sd_engines._unet.graph import write_unet
-from sd_engines._unet.model import read_model
 from sd_engines.ort_backend import _backend
 from sd_engines.ort_backend._cuda_layers import CudaLayers
 from sd_engines.ort_backend._cuda_runner import CudaRunner
@@ -68,7 +68,7 @@ def check(runner, times=1, seed=0, limit=1e-4, **size):
     size = {"height": 4, "width": 4, "length": 5} | size
     (latent, timesteps, context, _), _ = models.example(unet(seed), **size)
     calls = [(latent + index, timesteps, context) for index in range(times)]
-    results = [runner.run(Call(*call).inputs())[0] for call in calls]
+    results = [runner.run(UNetCall(*call).inputs())[0] for call in calls]
     for call, result in zip(calls, results, strict=True):
         assert models.error(result, unet(seed)(*call).sample) < limit
 
@@ -119,7 +119,7 @@ def test_control_residuals_do_not_linger(device, load):
     control = [torch.randn(2, 64, side, side) for side in (4, 4, 2, 2, 2)]
     arguments, expected = models.example(unet(), height=4, width=4, length=5, control=control)
     for _ in range(UNTIL_CAPTURED):
-        assert models.error(runner.run(Call(*arguments, tuple(control)).inputs())[0], expected) < 1e-4
+        assert models.error(runner.run(UNetCall(*arguments, tuple(control)).inputs())[0], expected) < 1e-4
     check(runner)
 
 
@@ -186,7 +186,7 @@ def test_a_failed_run_leaves_room_and_a_runner_that_works(gpu, load):
         check(runner, batch=3)
     assert gpu.arenas == 0
     with pytest.raises(EngineError, match="invalid dimensions"):
-        runner.run(Call(torch.zeros(2, 3, 4, 4), torch.zeros(2), torch.zeros(2, 5, 24)).inputs())
+        runner.run(UNetCall(torch.zeros(2, 3, 4, 4), torch.zeros(2), torch.zeros(2, 5, 24)).inputs())
     check(runner)
 
 

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from sd_engines._engine import Upsampling
 from sd_engines._precision import Precision
-from sd_engines._unet.architecture import Upsampling
 from sd_engines._unet.graph import write_unet
 from sd_engines._unet.layouts import LAYOUTS
 from sd_engines.ort_backend._layers import FusedLayers

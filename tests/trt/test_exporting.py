@@ -13,13 +13,13 @@ from sd_engines._listing import to_json
 from sd_engines._precision import Precision
 from sd_engines._progress import Progress
 from sd_engines._staleness import entries_here
-from sd_engines._unet.call import Call
+from sd_engines._unet.call import UNetCall
 from sd_engines.trt_backend._process import _visible_name
 from tests import models
 from tests.engines import bind, export_small
 from tests.standins import gpu as standin
 
-CALL = Call(*models.example(models.shared())[0])
+CALL = UNetCall(*models.example(models.shared())[0])
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from sd_engines._cli import main
 from sd_engines._errors import BuildFailed, EngineError
 from sd_engines._export import Request, export_for_gpu
 from sd_engines._progress import Progress
-from sd_engines._unet.model import read_model
+from sd_engines._reading import read_model
 from sd_engines.trt_backend._backend import _fault_at_start
 from sd_engines.trt_backend._layers import TrtLayers
 from tests import models

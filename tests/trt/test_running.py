@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sd_engines._errors import EngineError, OutOfMemory
-from sd_engines._unet.call import Call
+from sd_engines._unet.call import UNetCall
 from sd_engines.trt_backend import _runner
 from tests import models
 from tests.engines import export_small
@@ -25,7 +25,7 @@ def runner(binding, engine):
 
 def step(runner, **size):
     arguments, expected = models.example(models.shared(), **size)
-    assert models.error(runner.run(Call(*arguments).inputs())[0], expected) < 1e-4
+    assert models.error(runner.run(UNetCall(*arguments).inputs())[0], expected) < 1e-4
 
 
 def test_a_job_replays_one_graph_for_each_shape_and_never_waits(runner, gpu):

@@ -11,10 +11,10 @@ from sd_engines import EngineError, load_unet
 from sd_engines._cli import main
 from sd_engines._dispatch import Choice, Dispatcher
 from sd_engines._precision import Precision
-from sd_engines._unet.call import Call
+from sd_engines._reading import read_model
+from sd_engines._unet.call import UNetCall
 from sd_engines._unet.diffusers_format import checkpoint_names
 from sd_engines._unet.layouts import LAYOUTS
-from sd_engines._unet.model import read_model
 from tests import engines, models
 
 FP32 = Choice(Precision.FP32)
@@ -70,7 +70,7 @@ def test_a_hosts_residuals_are_broadcast_and_the_missing_ones_are_zeros(store):
     arguments, expected = models.example(
         models.shared(), control=control, down_intrablock_additional_residuals=features
     )
-    call = Call(*arguments).with_residuals(architecture, {1: pooled}, {3: feature})
+    call = UNetCall(*arguments).with_residuals(architecture, {1: pooled}, {3: feature})
     assert models.error(Dispatcher(binding, store).run(call, FP32).noise, expected) < 1e-4
 
     for control, adapter, words in (({0: feature}, {}, "does not fit"), ({}, {0: pooled}, "no residual at")):

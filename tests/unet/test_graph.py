@@ -8,15 +8,15 @@ from diffusers.models.upsampling import Upsample2D
 from onnx.reference import ReferenceEvaluator
 from torch.nn import functional
 
+from sd_engines._engine import Upsampling
 from sd_engines._graphs.layers import Layers
 from sd_engines._graphs.ports import Ports
 from sd_engines._graphs.weight_inputs import WEIGHT_PREFIX
 from sd_engines._precision import Precision
-from sd_engines._unet.architecture import Upsampling
-from sd_engines._unet.call import Call
+from sd_engines._reading import read_model
+from sd_engines._unet.call import UNetCall
 from sd_engines._unet.graph import write_unet
 from sd_engines._unet.layouts import LAYOUTS
-from sd_engines._unet.model import read_model
 from sd_engines.ort_backend._layers import FusedLayers
 from tests import engines, models
 
@@ -113,4 +113,4 @@ def test_automatic1111_convolves_before_it_crops(store, monkeypatch):
     monkeypatch.setattr(Upsample2D, "forward", convolve_then_resize)
     arguments, expected = models.example(reference, height=9, width=7)
     assert models.error(in_diffusers_order, expected) > 1e-2
-    assert models.error(runner.run(Call(*arguments).inputs())[0], expected) < 1e-4
+    assert models.error(runner.run(UNetCall(*arguments).inputs())[0], expected) < 1e-4

@@ -11,9 +11,10 @@ from diffusers.loaders.single_file_utils import convert_ldm_unet_checkpoint
 from safetensors.torch import save_file
 
 from sd_engines import EngineError
-from sd_engines._unet.detect import Hints, detect
+from sd_engines._reading import read_model
+from sd_engines._unet.detect import detect
+from sd_engines._unet.hints import Hints
 from sd_engines._unet.layouts import LAYOUTS
-from sd_engines._unet.model import read_model
 from tests import models
 
 

@@ -9,13 +9,13 @@ import torch
 from modules import paths, sd_hijack_utils
 
 from .._watch import Table
-from .._webui.audit import Audit
+from .._webui.audit import WebUIAudit
 from . import controlnet
 
 _HYPERTILE = "__webui_hypertile_params"
 
 
-class A1111Audit(Audit):
+class A1111Audit(WebUIAudit):
     packages = ("torch", "ldm", "sgm", "modules")
 
     def safe_places(self) -> Iterator[Path]:

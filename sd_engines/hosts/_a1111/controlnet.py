@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import functional
 
-from ..._unet.architecture import Architecture
-from ..._unet.call import Call
+from ..._unet.call import PictureDenoiser, UNetCall
 
 if TYPE_CHECKING:
     from .._webui.adapter import Adapter
@@ -43,7 +42,7 @@ def behind_patch(layer: torch.nn.Module, patch: Any) -> list[object]:
 def run_with_units(
     adapter: "Adapter", unet: Any, x: torch.Tensor, timesteps: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    stand_in = _StandIn(unet, adapter.live_for(unet).binding.model.architecture, timesteps, adapter.run_unet)
+    stand_in = _StandIn(unet, adapter.live_for(unet).denoiser, timesteps, adapter.run_unet)
     return unet.forward.__func__(stand_in, x, timesteps, *args, **kwargs)
 
 
@@ -59,7 +58,7 @@ class _StandIn:
     def __init__(
         self,
         unet: Any,
-        architecture: Architecture,
+        architecture: PictureDenoiser,
         timesteps: torch.Tensor,
         run_on_engine: Callable[..., torch.Tensor | None],
     ) -> None:
@@ -109,8 +108,8 @@ class _StandIn:
         self._control[site] = h
         return self._zeros[max(0, site - 1)][:, :0]  # joined to the next skip tensor, it adds no channels
 
-    def _call(self, architecture: Architecture) -> Call:
-        call = Call.checked(architecture, self._latent, self._timesteps, self._context, self._y)
+    def _call(self, architecture: PictureDenoiser) -> UNetCall:
+        call = UNetCall.checked(architecture, self._latent, self._timesteps, self._context, self._y)
         return call.with_residuals(architecture, self._control, self._adapter)
 
     def _on_pytorch(self) -> torch.Tensor:

@@ -15,7 +15,7 @@ from ldm.modules.diffusionmodules import openaimodel as ldm_unet
 from modules import script_callbacks, sd_models
 from sgm.modules.diffusionmodules import openaimodel as sgm_unet
 
-from ..._unet.call import Call
+from ..._unet.call import UNetCall
 from .._webui.adapter import Adapter
 from .._webui.hooks import patch_in, register_callbacks, release_before, wrap
 from . import controlnet
@@ -65,7 +65,7 @@ def _run_unet(
     objection = (
         f"an extension passes the UNet {', '.join(others)}, which engines do not take" if others else None
     )
-    return adapter.run_unet(unet, lambda known: Call.checked(known, x, timesteps, context, y), objection)
+    return adapter.run_unet(unet, lambda known: UNetCall.checked(known, x, timesteps, context, y), objection)
 
 
 @functools.cache

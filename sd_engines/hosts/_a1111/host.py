@@ -9,11 +9,12 @@ from unittest import mock
 import torch
 from modules import devices, lowvram, sd_hijack, sd_models, sd_unet, shared
 
+from ..._call import Outputs
 from ..._check import Unchecked
+from ..._engine import Upsampling
 from ..._machine import with_index
 from ..._precision import Precision
-from ..._unet.architecture import Upsampling
-from ..._unet.call import Call, Outputs
+from ..._unet.call import UNetCall
 from .._webui.host import Host
 from .audit import A1111Audit
 
@@ -55,13 +56,13 @@ class A1111(Host):
         finally:
             lowvram.send_everything_to_cpu()
 
-    def run(self, module: torch.nn.Module, call: Call) -> Outputs:
+    def run(self, module: torch.nn.Module, call: UNetCall) -> Outputs:
         forward = type(module).forward
         if call.hint is None:
             return [forward(module, call.latent, call.timesteps, call.context, y=call.y)]
         return list(forward(module, call.latent, call.hint, call.timesteps, call.context, y=call.y))
 
-    def run_as_in_a_job(self, module: torch.nn.Module, call: Call) -> Outputs:
+    def run_as_in_a_job(self, module: torch.nn.Module, call: UNetCall) -> Outputs:
         if sd_unet.current_unet is not None:
             raise Unchecked("another extension's SD Unet is in use")
         if hasattr(torch.nn.Linear, "org_forward"):

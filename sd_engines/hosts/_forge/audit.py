@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from .._watch import Table
-from .._webui.audit import Audit
+from .._webui.audit import WebUIAudit
 from .fork import FORK, code
 
 _MODEL_CODE = (FORK.unet, FORK.controlnet, *FORK.layers)
@@ -25,10 +25,10 @@ _PLAIN_OPERATIONS = ("", "ForgeOperations", "disable_weight_init", "manual_cast"
 _RUN_TIME_PATCHES = ("forge_online_loras", "weight_function", "bias_function")
 
 
-class ForgeAudit(Audit):
+class ForgeAudit(WebUIAudit):
     packages = ("torch",)
     features: ClassVar[dict[str, str]] = {
-        **Audit.features,
+        **WebUIAudit.features,
         "controlllite": "ControlNet-LLLite",
         "fooocus_inpaint": "Fooocus inpainting",
         "freelunch": "FreeU",

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from ..._unet.architecture import Architecture
-from ..._unet.call import Call
+from ..._unet.call import PictureDenoiser, UNetCall
 from .._webui.adapter import Adapter
 from .._webui.hooks import patch_in, register_callbacks, wrap
 from . import moves
@@ -58,15 +57,15 @@ def _run_unet(
     transformer_options: Mapping[str, object] | None = None,
     **others: object,
 ) -> torch.Tensor | None:
-    def make_call(architecture: Architecture) -> Call:
-        call = Call.checked(architecture, x, timesteps, context, y)
+    def make_call(architecture: PictureDenoiser) -> UNetCall:
+        call = UNetCall.checked(architecture, x, timesteps, context, y)
         return with_control(call, architecture, control) if control else call
 
     objection = objection_to(transformer_options or {}, others, adapter.host.audit)
     with adapter.lock:
         noise = adapter.run_unet(unet, make_call, objection)
         if noise is not None and control:
-            use_up(adapter.live[unet].binding.model.architecture, control)
+            use_up(adapter.live[unet].denoiser, control)
     return noise
 
 

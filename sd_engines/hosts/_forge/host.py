@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from modules import processing, sd_models
 
+from ..._call import Outputs
+from ..._engine import Upsampling
 from ..._machine import with_index
 from ..._precision import Precision
-from ..._unet.architecture import Upsampling
-from ..._unet.call import Call, Outputs
+from ..._unet.call import UNetCall
 from .._webui.host import Host
 from .audit import ForgeAudit
 from .fork import FORK, code
@@ -66,7 +67,7 @@ class Forge(Host):
             return None
         return f"the WebUI found nothing for this UNet in {', '.join(map(repr, names))}"
 
-    def run(self, module: torch.nn.Module, call: Call) -> Outputs:
+    def run(self, module: torch.nn.Module, call: UNetCall) -> Outputs:
         forward = type(module).forward
         if call.hint is None:
             return [
@@ -77,7 +78,7 @@ class Forge(Host):
             [*residuals["output"], *residuals["middle"]] if isinstance(residuals, dict) else list(residuals)
         )
 
-    def run_as_in_a_job(self, module: torch.nn.Module, call: Call) -> Outputs:
+    def run_as_in_a_job(self, module: torch.nn.Module, call: UNetCall) -> Outputs:
         dtype = self.precision().dtype
         return self.run(module, replace(call.map(lambda x: x.to(dtype)), timesteps=call.timesteps))
 

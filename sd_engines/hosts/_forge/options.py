@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from .._webui.audit import Audit
+from .._audit import Audit
 
 _HARMLESS = frozenset(
     {

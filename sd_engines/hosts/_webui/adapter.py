@@ -13,13 +13,13 @@ from torch.utils.hooks import RemovableHandle
 
 from ... import _install
 from ..._backends import open_backends
+from ..._call import Outputs
 from ..._dispatch import Choice, Served
 from ..._errors import EngineError, OutOfMemory, one_line
 from ..._machine import has_own_memory
 from ..._router import Refusal
 from ..._store import Store
-from ..._unet.architecture import Architecture
-from ..._unet.call import Call, Outputs
+from ..._unet.call import PictureDenoiser, UNetCall
 from .._report import as_reason
 from . import dropdown
 from .host import Host
@@ -132,9 +132,13 @@ class Adapter:
     ) -> Outputs | None:
         """Its unscaled residuals, with the middle block's last; or None when PyTorch must run."""
 
-        def make_call(architecture: Architecture) -> Call:
-            call = Call.checked(architecture, x, timesteps, context, y if architecture.label_width else None)
-            return call.with_hint(architecture, self.live[controlnet].hints.encode(controlnet, hint, like=x))
+        def make_call(architecture: PictureDenoiser) -> UNetCall:
+            call = UNetCall.checked(
+                architecture, x, timesteps, context, y if architecture.label_width else None
+            )
+            encoder = controlnet.get_submodule("input_hint_block")
+            encoded = self.live[controlnet].hints.encode(lambda hint: encoder(hint, None, None), hint, like=x)
+            return call.with_hint(architecture, encoded)
 
         with self.lock:
             if (choice := self._choice(controlnet)) is None:

@@ -6,6 +6,7 @@ import re
 from modules import sd_unet, shared
 
 from ..._dispatch import Choice
+from ..._engine import Role
 from ..._errors import EngineError
 from ..._precision import Precision
 from ..._store import Store
@@ -23,7 +24,7 @@ class Option(sd_unet.SdUnetOption):  # type: ignore[misc]
 def options(store: Store) -> list[Option]:
     labels = [ALWAYS]
     with contextlib.suppress(EngineError):  # the tab reports an unreadable store
-        labels += sorted(engine.label for engine in store.engines() if not engine.is_controlnet)
+        labels += sorted(engine.label for engine in store.engines() if engine.role is Role.DENOISER)
     return list(map(Option, labels))
 
 

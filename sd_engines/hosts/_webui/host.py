@@ -7,17 +7,18 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from ..._call import Outputs
+from ..._engine import Upsampling
 from ..._precision import Precision
-from ..._unet.architecture import Upsampling
-from ..._unet.call import Call, Outputs
-from .audit import Audit
+from ..._unet.call import UNetCall
+from .audit import WebUIAudit
 
 
 class Host(ABC):
     """Where a method takes a `module`, that is the UNet or a ControlNet."""
 
     upsampling: Upsampling
-    audit: Audit
+    audit: WebUIAudit
 
     @property
     @abstractmethod
@@ -40,11 +41,11 @@ class Host(ABC):
         """Has the loaded UNet where a job would, with the extra networks that are active."""
 
     @abstractmethod
-    def run(self, module: torch.nn.Module, call: Call) -> Outputs:
+    def run(self, module: torch.nn.Module, call: UNetCall) -> Outputs:
         """Calls the `forward` of the module's class."""
 
     @abstractmethod
-    def run_as_in_a_job(self, module: torch.nn.Module, call: Call) -> Outputs:
+    def run_as_in_a_job(self, module: torch.nn.Module, call: UNetCall) -> Outputs:
         """The same, with the host's casts. Raises `Unchecked` if that cannot be done outside a job."""
 
     def in_fp32(self, module: torch.nn.Module) -> AbstractContextManager[object]:

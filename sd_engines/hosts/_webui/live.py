@@ -3,29 +3,32 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
 
 import torch
 
 from ..._binding import Binding
+from ..._call import Outputs
 from ..._check import Unchecked
 from ..._dispatch import Choice, Dispatcher, Served
+from ..._engine import Role, Upsampling
 from ..._errors import EngineError, one_line
 from ..._machine import has_own_memory, torch_memory_errors, with_index
+from ..._model import Model
 from ..._parking import Parking
 from ..._precision import Precision
+from ..._reference import Reference
 from ..._router import Refusal
 from ..._store import Store
-from ..._unet.architecture import Architecture, Upsampling
-from ..._unet.call import Call, Outputs
-from ..._unet.model import Model, read_module
-from ..._unet.reference import Reference
+from ..._unet.call import PictureDenoiser, UNetCall
+from ..._unet.reading import read_module
 from ..._weights.lazy import Weights
+from .._hints import Hints, taken_as_encoded
 from .._report import as_reason
 from .._watch import LayerWatch, WeightWatch
-from .hints import Hints, taken_as_encoded
 from .host import Host
 
-MakeCall = Callable[[Architecture], Call]
+MakeCall = Callable[[PictureDenoiser], UNetCall]
 
 _OFF_THE_DEVICE = "the WebUI keeps the model off the GPU to save memory, as with --lowvram"
 _MOST_CHANGES_IN_A_PASS = 2
@@ -44,7 +47,7 @@ class LiveModel:
         self.is_being_checked = False
         self.hints = Hints()
         model = read_module(module, name)
-        upsampling = Upsampling.CROP_FIRST if model.architecture.is_controlnet else host.upsampling
+        upsampling = Upsampling.CROP_FIRST if model.architecture.role is Role.CONTROLNET else host.upsampling
         self._parking = Parking(host.device, self._moving_weights)
         self.binding = Binding(model, host.device, "auto", upsampling, self._reference, self._parking)
         self.dispatcher = Dispatcher(self.binding, store)
@@ -62,6 +65,12 @@ class LiveModel:
         module = self._module()
         assert module is not None
         return module
+
+    @property
+    def denoiser(self) -> PictureDenoiser:
+        architecture = self.binding.model.architecture
+        assert isinstance(architecture, PictureDenoiser)
+        return architecture
 
     def begin_job(self) -> None:
         self.dispatcher.begin_job()
@@ -87,7 +96,7 @@ class LiveModel:
 
     def serve(self, make_call: MakeCall, choice: Choice) -> Served | Refusal:
         """On a GPU the look for changes would be a good part of a step, so it runs while the engine does."""
-        architecture = self.binding.model.architecture
+        architecture = self.denoiser
         if self.is_likely_clear() and has_own_memory(self.binding.device):
             with contextlib.suppress(_Changed):
                 return self.dispatcher.run(make_call(architecture), choice, self._look_for_changes)
@@ -171,15 +180,15 @@ class LiveModel:
             raise Unchecked(reason)
         host, module = self._host, self.module
 
-        def run(call: Call) -> Outputs:
+        def run(call: Any) -> Outputs:
             with self._on_pytorch():
                 return host.run_as_in_a_job(module, call)
 
-        def run_widened(call: Call) -> Outputs:
+        def run_widened(call: Any) -> Outputs:
             with self._on_pytorch(), host.in_fp32(module):
                 return host.run(module, call)
 
-        name = "ControlNet" if model.architecture.is_controlnet else "UNet"
+        name = "ControlNet" if model.architecture.role is Role.CONTROLNET else "UNet"
         return Reference(f"the WebUI's {name}", host.precision().dtype, run, run_widened)
 
     @contextlib.contextmanager

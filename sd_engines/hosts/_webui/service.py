@@ -11,12 +11,13 @@ from modules import call_queue, extra_networks, processing, sd_models
 from ..._bench.measure import Result, race
 from ..._binding import Binding
 from ..._check import Unchecked
-from ..._engine import Engine
+from ..._engine import Engine, Role
 from ..._errors import EngineError, one_line
 from ..._export import Request, export, rebuild
+from ..._layouts import random_model
 from ..._progress import Progress
-from ..._unet.layouts import random_model
-from ..._unet.reference import Reference
+from ..._reference import Reference
+from ..._unet.architecture import UNetArchitecture
 from . import dropdown
 from .adapter import Adapter
 
@@ -127,7 +128,9 @@ class WebUIService:
         """Those that have run, and the usual one for this UNet. One that has no engine yet comes first."""
         bindings = (live.binding for live in self._adapter.live.values())
         exported = {engine.recipe.architecture for engine in self.store.engines()}
-        used = [binding for binding in bindings if binding.model.architecture.is_controlnet][::-1]
+        used = [binding for binding in bindings if binding.model.architecture.role is Role.CONTROLNET][::-1]
+        if not isinstance(unet.model.architecture, UNetArchitecture):
+            return used
         usual = Binding(
             random_model(unet.model.architecture.controlnet()), self.device, reference_for=_none_yet
         )

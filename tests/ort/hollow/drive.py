@@ -11,13 +11,14 @@ from types import SimpleNamespace
 import onnxruntime
 import torch
 
+from sd_engines._engine import Upsampling
 from sd_engines._graphs.baking import write_baked
+from sd_engines._layouts import random_model
 from sd_engines._precision import Precision
 from sd_engines._profiles import CallShape
 from sd_engines._progress import Progress
-from sd_engines._unet.architecture import Upsampling
 from sd_engines._unet.graph import write_unet
-from sd_engines._unet.layouts import LAYOUTS, Layout, random_model
+from sd_engines._unet.layouts import LAYOUTS, Layout
 from sd_engines.ort_backend import _graph_file, _providers
 from sd_engines.ort_backend._cuda_layers import CudaLayers
 from sd_engines.ort_backend._cuda_session import CudaSession

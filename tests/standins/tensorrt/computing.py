@@ -15,6 +15,7 @@ _DTYPES = {
     TensorProto.FLOAT: torch.float32,
     TensorProto.FLOAT16: torch.half,
     TensorProto.BFLOAT16: torch.bfloat16,
+    TensorProto.INT32: torch.int32,
 }
 
 
@@ -60,7 +61,7 @@ class Computer:
             assert channels % 8 == 0, "this format pads its channels"
             assert x.element_size() == 2
             x = x.view(count, height, width, channels).permute(0, 3, 1, 2)
-        return np.ascontiguousarray(x.float().numpy())
+        return np.ascontiguousarray((x.float() if x.is_floating_point() else x).numpy())
 
 
 def _widen(graph, stripped):
@@ -75,7 +76,8 @@ def _widen(graph, stripped):
         onnx.helper.make_tensor_value_info(name, 1, shape) for name, (shape, _) in stripped.items()
     )
     for value in (*graph.input, *graph.output):
-        value.type.tensor_type.elem_type = TensorProto.FLOAT
+        if value.type.tensor_type.elem_type != TensorProto.INT32:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
     for node in graph.node:
         if node.op_type == "Cast":
             node.attribute[0].i = TensorProto.FLOAT

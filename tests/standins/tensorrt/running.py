@@ -109,10 +109,11 @@ class IExecutionContext:
     def __init__(self, engine, config):
         self._engine, self._config, self._profile = engine, config, 0
         self._shapes, self._addresses = dict(engine._computer.shapes), {}
+        self._lead = next(iter(self._shapes))
         self._scratch, self._has_run = (0, 0), False
 
     def set_optimization_profile_async(self, index, stream_handle):
-        assert -1 in self._shapes["latent"], "a change of profile forgets the shapes"
+        assert -1 in self._shapes[self._lead], "a change of profile forgets the shapes"
         self._profile = index
         return True
 
@@ -125,9 +126,9 @@ class IExecutionContext:
 
     def update_device_memory_size_for_shapes(self):
         assert not any(-1 in shape for shape in self._shapes.values()), "every shape comes first"
-        plan, shape = self._engine._plan, self._shapes["latent"]
+        plan, shape = self._engine._plan, self._shapes[self._lead]
         if "RUNTIME_ACTIVATION_RESIZE_10_10" not in plan.flags:
-            shape = plan.profiles[self._profile]["latent"][-1]
+            shape = plan.profiles[self._profile][self._lead][-1]
         return SCRATCH_BYTES_PER_VALUE * math.prod(shape)
 
     def set_device_memory(self, address, size):
@@ -166,7 +167,7 @@ class IExecutionContext:
         return True
 
     def _compile(self):
-        if self._config and (shape := str(self._shapes["latent"])) not in self._config._cache._kernels:
+        if self._config and (shape := str(self._shapes[self._lead])) not in self._config._cache._kernels:
             assert self._config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
             self._config._cache._kernels.append(shape)
             gpu.compiled += 1

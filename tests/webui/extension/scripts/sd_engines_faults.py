@@ -16,10 +16,11 @@ def fault():
 def inject():
     import onnxruntime
 
-    from sd_engines.ort_backend import _backend, _runner
+    from sd_engines._unet import architecture
+    from sd_engines.ort_backend import _runner
 
     write, run, run_session = (
-        _backend.write_unet,
+        architecture.write_unet,
         _runner.OrtRunner.run,
         onnxruntime.InferenceSession.run_with_iobinding,
     )
@@ -34,7 +35,7 @@ def inject():
             raise RuntimeError("Failed to allocate memory for requested buffer")
         return run_session(*arguments)
 
-    _backend.write_unet = write_or_fail
+    architecture.write_unet = write_or_fail
     onnxruntime.InferenceSession.run_with_iobinding = run_or_run_out
     _runner.OrtRunner.run = lambda *arguments: [
         x * (float("nan") if fault() == "nan" else 1) for x in run(*arguments)

@@ -2,10 +2,11 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
+_ENCODERS = ("input_hint_block", "controlnet_cond_embedding")
 _MOST_HINTS = 16
 """Units can share a model, and a tiled sampler goes through its tiles at every step."""
 
@@ -16,14 +17,16 @@ class Hints:
     def __init__(self) -> None:
         self._encoded: collections.deque[tuple[torch.Tensor, torch.Tensor]] = collections.deque()
 
-    def encode(self, controlnet: torch.nn.Module, hint: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    def encode(
+        self, encoder: Callable[[torch.Tensor], torch.Tensor], hint: torch.Tensor, like: torch.Tensor
+    ) -> torch.Tensor:
         hint = hint.to(like.device, like.dtype)
         for _ in range(len(self._encoded)):
             known, encoded = self._encoded[0]
             self._encoded.rotate(-1)  # they come in the same order again
             if known.dtype == hint.dtype and torch.equal(known, hint):
                 return encoded
-        new: torch.Tensor = controlnet.get_submodule("input_hint_block")(hint, None, None)
+        new = encoder(hint)
         if len(self._encoded) < _MOST_HINTS:
             self._encoded.append((hint.clone(), new))
         return new
@@ -35,14 +38,12 @@ class Hints:
 @contextlib.contextmanager
 def taken_as_encoded(module: torch.nn.Module) -> Iterator[None]:
     """Lets a ControlNet take the same call as its engine."""
-    if (encoder := getattr(module, "input_hint_block", None)) is None:
-        yield
-        return
-    module.add_module("input_hint_block", _Unchanged())
+    encoders = {name: layer for name, layer in module.named_children() if name in _ENCODERS}
+    module._modules.update(dict.fromkeys(encoders, _Unchanged()))
     try:
         yield
     finally:
-        module.add_module("input_hint_block", encoder)
+        module._modules.update(encoders)
 
 
 class _Unchanged(torch.nn.Module):

@@ -1,0 +1,111 @@
+"""The tensors of one call to a model of any family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ._errors import EngineError
+from ._profiles import CallShape
+
+Outputs = Sequence[torch.Tensor]
+
+
+class Call(ABC):
+    """Every tensor has the same batch on its first axis."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> CallShape: ...
+
+    @abstractmethod
+    def inputs(self) -> Mapping[str, torch.Tensor]:
+        """The tensors under their names in the graph."""
+
+    @abstractmethod
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Call": ...
+
+    @property
+    def lead(self) -> torch.Tensor:
+        """The first input. The caller gets its results in this type and on this device."""
+        return next(iter(self.inputs().values()))
+
+    @property
+    def has_adapter(self) -> bool:
+        return False
+
+    def rows(self, start: int, stop: int) -> "Call":
+        return self.map(lambda x: x[start:stop])
+
+    def padded(self, batch: int) -> "Call":
+        """Repeats the last row until the batch is at least `batch`."""
+        missing = batch - len(self.lead)
+        if missing <= 0:
+            return self
+        return self.map(lambda x: torch.cat([x, x[-1:].expand(missing, *x.shape[1:])]))
+
+    def with_context_repeated(self, times: int) -> "Call":
+        assert times == 1
+        return self
+
+
+@dataclass(frozen=True)
+class NamedCall(Call):
+    tensors: Mapping[str, torch.Tensor]
+    size: CallShape
+    """Its batch does not count."""
+
+    @property
+    def shape(self) -> CallShape:
+        return self.size._replace(unet_batch=len(self.lead))
+
+    def inputs(self) -> Mapping[str, torch.Tensor]:
+        return self.tensors
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "NamedCall":
+        return NamedCall({name: change(x) for name, x in self.tensors.items()}, self.size)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.tensors[name]
+
+
+class Examples:
+    """Draws seeded inputs that every precision can hold without rounding."""
+
+    def __init__(self, batch: int, device: torch.device) -> None:
+        self._batch = batch
+        self._device = device
+        self._generator = torch.Generator().manual_seed(0)
+
+    def noise(self, *axes: int) -> torch.Tensor:
+        values = torch.randn(self._batch, *axes, generator=self._generator)
+        return ((values * 32).round() / 32).to(self._device)
+
+    def timesteps(self) -> torch.Tensor:
+        return (torch.linspace(800, 200, self._batch) / 4).round().mul(4).to(self._device)
+
+    def token_ids(self, length: int, vocabulary: int) -> torch.Tensor:
+        return torch.randint(vocabulary, (self._batch, length), generator=self._generator).to(self._device)
+
+    def mask(self, length: int) -> torch.Tensor:
+        """Its last quarter is padding."""
+        return (torch.arange(length) < length - length // 4).float().expand(self._batch, -1).to(self._device)
+
+
+def require(name: str, value: object, *axes: int | str) -> torch.Tensor:
+    """An axis given by name may have any size but zero."""
+    if not isinstance(value, torch.Tensor):
+        found = "missing" if value is None else f"a {type(value).__name__}"
+    elif not value.is_floating_point():
+        found = f"of type {value.dtype}"
+    elif value.ndim == len(axes) and all(
+        size > 0 if isinstance(axis, str) else size == axis
+        for size, axis in zip(value.shape, axes, strict=True)
+    ):
+        return value
+    else:
+        found = f"of shape {list(value.shape)}"
+    raise EngineError(
+        f"{name} is {found}. Pass a floating-point tensor of shape [{', '.join(map(str, axes))}]."
+    )

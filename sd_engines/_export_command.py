@@ -1,0 +1,109 @@
+"""`sd-engines export`."""
+
+from dataclasses import replace
+
+from ._backends import BACKENDS
+from ._binding import Binding
+from ._engine import Engine, Role, WeightMode
+from ._errors import EngineError
+from ._export import Request, export, export_for_gpu
+from ._listing import to_json, verdict
+from ._lora import parse_lora, with_loras
+from ._machine import named_device
+from ._model import Model
+from ._presets import CUSTOM, Preset
+from ._profiles import ABSENT, OF_EVERY_MODEL, Profile
+from ._reading import read_model, read_parts
+from ._store import Store
+from ._terminal import print_json, shown_progress
+
+_CHECK_FAILED = 1
+_AXES = {"height": "height_px", "width": "width_px"}
+
+
+def export_command(
+    model: str,
+    parts: list[str] | None,
+    preset: str | None,
+    backend: str,
+    precision: str,
+    weights: str,
+    loras: list[str] | None,
+    device: str | None,
+    gpu_arch: int | None,
+    store: str | None,
+    as_json: bool,
+    **ranges: list[int] | None,
+) -> int:
+    engines = Store(store)
+    request = Request.parse(engines, preset, backend=backend, precision=precision, weights=weights)
+    if loras and request.weights is not WeightMode.BAKED:
+        raise EngineError(
+            "--lora goes with --bake: a shared engine needs no export for a LoRA, as it takes any weights "
+            "when it loads. Leave out --lora, or add --bake for an engine that serves only this mix."
+        )
+    models = _read(model, parts)
+    if loras:
+        if models[0].architecture.role is not Role.DENOISER:
+            kind = (
+                "ControlNet"
+                if models[0].architecture.role is Role.CONTROLNET
+                else models[0].architecture.family
+            )
+            raise EngineError(f"{model} is a {kind}, and a LoRA changes a UNet. Leave out --lora.")
+        models[0] = with_loras(models[0], list(map(parse_lora, loras)))
+    changes = {_AXES.get(flag, flag): values for flag, values in ranges.items() if values}
+    if "frames" in changes and all(each.architecture.usual_frames == ABSENT for each in models):
+        raise EngineError(f"{models[0].architecture.family} makes no video. Leave out --frames.")
+    requests = [_with_ranges(request, each, changes) for each in models]
+
+    exported = []
+    for each, request in zip(models, requests, strict=True):
+        with shown_progress() as progress:
+            if gpu_arch is None:
+                binding = Binding(each, named_device(device), backend)
+                engine = export(binding, engines, request, progress)
+                binding.unload()
+            else:
+                engine = export_for_gpu(each, gpu_arch, engines, request, progress)
+        exported.append(engine)
+        if not as_json:
+            print(f"Exported engine {engine.id} to {engine.folder}")
+            print(f"It serves {_whom_it_serves(engine, each)}: {engine.recipe.profile}.")
+            print(verdict(engine) if gpu_arch is None or engine.check else _where_it_runs(engine))
+    if as_json:
+        print_json(list(map(to_json, exported)) if parts or len(exported) > 1 else to_json(exported[0]))
+    return _CHECK_FAILED if any(engine.status == "failed" for engine in exported) else 0
+
+
+def _read(source: str, parts: list[str] | None) -> list[Model]:
+    if parts is None:
+        model = read_model(source)
+        if model.architecture.role is not Role.DENOISER or model.architecture.usual_frames == ABSENT:
+            return [model]
+    names = [role.value for role in Role]
+    if unknown := [name for name in parts or () if name not in (*names, "all")]:
+        raise EngineError(f"There is no part {unknown[0]!r}. Use all, or some of: {', '.join(names)}.")
+    return read_parts(source, [role for role in Role if not parts or {"all", role.value} & set(parts)])
+
+
+def _with_ranges(request: Request, model: Model, changes: dict[str, list[int]]) -> Request:
+    if not changes:
+        return request
+    ranges = model.architecture.profile_for(request.preset).to_json() | changes
+    return replace(request, preset=Preset(CUSTOM, Profile.from_json(ranges, OF_EVERY_MODEL)))
+
+
+def _whom_it_serves(engine: Engine, model: Model) -> str:
+    if engine.recipe.weights is WeightMode.BAKED:
+        return f"only the weights of {model.name}, which are baked in"
+    return f"every {engine.family}{' checkpoint' * (engine.role is Role.DENOISER)} of this architecture"
+
+
+def _where_it_runs(engine: Engine) -> str:
+    recipe = engine.recipe
+    return (
+        f"It was built for {recipe.target} and has not run. Copy its folder into the store of a machine with "
+        f"such a GPU and {BACKENDS[recipe.backend].title} {engine.backend_version}, "
+        "where its first use checks it against PyTorch."
+    )

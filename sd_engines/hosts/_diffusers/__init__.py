@@ -1,0 +1,1 @@
+"""Puts a diffusers pipeline's models on engines."""

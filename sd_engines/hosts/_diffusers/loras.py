@@ -1,0 +1,85 @@
+"""PEFT keeps a LoRA beside its layer, and adds it at every call. An engine takes the sum as one weight."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..._errors import EngineError
+from ..._machine import require_room
+from .._watch import Table
+
+
+def adapted_layers(module: torch.nn.Module) -> dict[str, Any]:
+    if (tuners := sys.modules.get("peft.tuners.tuners_utils")) is None:
+        return {}
+    return {name: each for name, each in module.named_modules() if isinstance(each, tuners.BaseTunerLayer)}
+
+
+def tables(module: torch.nn.Module) -> Iterator[Table]:
+    """What PEFT changes in place when an adapter is weighted, chosen or fused."""
+    for layer in adapted_layers(module).values():
+        yield from (value for value in vars(layer).values() if type(value) in (dict, list))
+
+
+@torch.no_grad()
+def effective_tensors(module: torch.nn.Module, scale: float) -> dict[str, torch.Tensor]:
+    """Under the names of the bare model. Those that no active LoRA changes are the module's own."""
+    layers = adapted_layers(module)
+    for layer in layers.values():
+        if layer.disable_adapters and layer.merged:  # as its next call would
+            layer.unmerge()
+    inside = tuple(f"{name}." for name in layers)
+    tensors = {
+        name.replace(".base_layer.", "."): x
+        for name, x in module.state_dict(keep_vars=True).items()
+        if ".base_layer." in name or not name.startswith(inside)
+    }
+    active = {f"{name}.weight": layer for name, layer in layers.items() if _adapters_of(layer)}
+    if active:
+        size_bytes = sum(tensors[name].nbytes for name in active)
+        require_room(tensors[next(iter(active))].device, size_bytes, "merging LoRAs, unless they are fused,")
+    tensors |= {name: _merged(layer, tensors[name], scale) for name, layer in active.items()}
+    return {name.replace("_orig_mod.", ""): x for name, x in tensors.items()}
+
+
+@contextlib.contextmanager
+def scaled(module: torch.nn.Module, scale: float) -> Iterator[None]:
+    """As a call's `scale` does, and afterwards exactly as it was."""
+    before = [(layer.scaling, dict(layer.scaling)) for layer in adapted_layers(module).values()]
+    for table, values in before:
+        table.update({name: value * scale for name, value in values.items()})
+    try:
+        yield
+    finally:
+        for table, values in before:
+            table.update(values)
+
+
+def _adapters_of(layer: Any) -> list[str]:
+    kind = type(layer)
+    if kind.__module__ != "peft.tuners.lora.layer" or kind.__name__ not in ("Linear", "Conv2d"):
+        raise EngineError(f"Engines do not merge an adapter of the kind {kind.__module__}.{kind.__name__}.")
+    if layer.disable_adapters or layer.merged:
+        return []
+    adapters = [name for name in layer.active_adapters if name in layer.lora_A]
+    for name in adapters:
+        is_a_variant = name in getattr(layer, "lora_variant", ()) and not layer.use_dora[name]
+        if is_a_variant or layer.lora_B[name].bias is not None:
+            raise EngineError(f"The adapter {name!r} is no plain LoRA or DoRA. Call fuse_lora() first.")
+    if len(adapters) > 1 and any(layer.use_dora[name] for name in adapters):
+        raise EngineError("A DoRA is active beside another adapter. Call fuse_lora() first.")
+    return adapters
+
+
+def _merged(layer: Any, base: torch.Tensor, scale: float) -> torch.Tensor:
+    weight = base.float()
+    for name in _adapters_of(layer):
+        down, up = (factor[name].weight.float().flatten(1) for factor in (layer.lora_A, layer.lora_B))
+        weight = weight + (up @ down).view(base.shape) * (layer.scaling[name] * scale)
+        if layer.use_dora[name]:
+            lengths = layer.lora_magnitude_vector[name].weight.flatten() / weight.flatten(1).norm(dim=1)
+            weight = (weight.flatten(1) * lengths[:, None]).view(base.shape)
+    return weight.to(base.dtype)
