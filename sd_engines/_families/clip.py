@@ -70,13 +70,12 @@ class CLIP(TextEncoder):
     def write(self, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
         nn, graph = layers, layers.graph
         mask, ids, end = nn.input("mask", *AXES), graph.indices("ids", AXES), nn.input("end", *AXES)
-        start, length = graph.ints(0), nn.size(ids, 1)
+        length = nn.size(ids, 1)
         later = graph.floats((torch.ones(self.positions, self.positions).triu(1) * -MASK_PENALTY).tolist())
-        for axis in (0, 1):
-            later = graph.op("Slice", later, start, length, graph.ints(axis))
+        later = nn.head(nn.head(later, length), length, axis=1)
         bias = graph.op("Add", parts.mask_bias(nn, mask, MASK_PENALTY), later)
 
-        places = graph.op("Slice", nn.weight("embeddings.position_embedding.weight"), start, length)
+        places = nn.head(nn.weight("embeddings.position_embedding.weight"), length)
         states = [
             graph.op("Add", graph.op("Gather", nn.weight("embeddings.token_embedding.weight"), ids), places)
         ]

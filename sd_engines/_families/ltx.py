@@ -285,7 +285,7 @@ class _Writer:
         time = nn.reshape(parts.time_embedding(nn, "time_embed.emb", self.timesteps), groups, 1, model.width)
         modulation = nn.project("time_embed.linear", nn.silu(time))
         if model.embeds_views:
-            views = graph.op("Slice", nn.weight("view_embed"), graph.ints(0), nn.size(self.latent, 1))
+            views = nn.head(nn.weight("view_embed"), nn.size(self.latent, 1))
             views = nn.reshape(views, 1, -1, 1, 1, model.width)
             modulation = graph.op("Add", modulation, nn.project("view_ada.1", nn.silu(views)))
             time = graph.op("Add", time, views)

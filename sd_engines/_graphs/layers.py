@@ -181,6 +181,10 @@ class Layers:
         sizes = (graph.ints(size) if isinstance(size, int) else size for size in shape)
         return graph.op("Reshape", x, graph.op("Concat", *sizes, axis=0))
 
+    def head(self, x: Value, count: Value, axis: int = 0) -> Value:
+        """The first `count` along an axis."""
+        return self.graph.op("Slice", x, self.graph.ints(0), count, self.graph.ints(axis))
+
     def size(self, x: Value, axis: int) -> Value:
         return self.graph.op("Shape", x, start=axis, end=axis + 1)
 

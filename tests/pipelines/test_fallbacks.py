@@ -29,7 +29,7 @@ def set_padding(unet):
 CHANGES = {
     "Loud": lambda unet: unet.set_attn_processor(Loud()),
     "FreeU": lambda unet: unet.enable_freeu(0.5, 0.2, 1.5, 1.6),
-    "tiling": set_padding,
+    "circular": set_padding,
     "test_fallbacks.py": lambda unet: unet.conv_in.register_forward_hook(lambda _layer, _inputs, x: -x),
     "ReLU": lambda unet: setattr(unet, "conv_act", torch.nn.ReLU()),
     "eps": lambda unet: setattr(unet.conv_norm_out, "eps", 5.0),

@@ -11,7 +11,7 @@ from tests.standins import gpu
 
 TARGETS = {
     "unet": ["to_q", "to_v", "conv1", "proj_in"],
-    "transformer": ["to_q", "to_v"],
+    "transformer": ["to_q", "to_v", "context_embedder", "proj_out"],
     "text_encoder": ["q_proj", "fc1"],
 }
 
@@ -88,15 +88,16 @@ def test_a_change_between_two_steps_on_a_gpu_is_in_the_next(accelerate, monkeypa
     monkeypatch.setattr("sd_engines.hosts._diffusers.part.has_own_memory", lambda device: True)
     tensors = lora(small.sd, 1, ["unet"])
 
-    def at_the_second_step(pipe, step, _timestep, values):
-        if step == 1:
+    def after_the_first_step(pipe, step, _timestep, values):
+        if step == 0:
             pipe.load_lora_weights(dict(tensors))
         return values
 
-    expected = draw(small.sd(), callback_on_step_end=at_the_second_step)
+    expected = draw(small.sd(), callback_on_step_end=after_the_first_step)
     assert distance(expected, draw(small.sd())) > 2
     assert (
-        distance(draw(accelerate(small.sd(), "trt"), callback_on_step_end=at_the_second_step), expected) < 0.5
+        distance(draw(accelerate(small.sd(), "trt"), callback_on_step_end=after_the_first_step), expected)
+        < 0.5
     )
     assert warned() == []
 

@@ -38,7 +38,7 @@ class PipelineAudit(Audit):
         self._own_code = [Path(inspect.getfile(type(module))).parent] if is_foreign else []
         if not _is_its_own(forward, module):
             return "its forward has been replaced"
-        return self.obstacle(module) or next(filter(None, self._differences(module, architecture)), None)
+        return next(filter(None, self._differences(module, architecture)), None) or self.obstacle(module)
 
     def safe_places(self) -> Iterator[Path]:
         yield from super().safe_places()
