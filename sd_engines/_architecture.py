@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-import onnx
 import torch
 
 from ._call import Call, Outputs
 from ._engine import Role, Upsampling
 from ._graphs.axes import Sizes
+from ._graphs.builder import Graph
 from ._graphs.layers import Layers
 from ._presets import BUILT_IN, Preset
 from ._profiles import ABSENT, PIXELS_PER_LATENT, Bounds, CallShape, Profile, Range
@@ -65,7 +65,7 @@ class Architecture(ABC):
     def tensor_shapes(self) -> TensorShapes: ...
 
     @abstractmethod
-    def write(self, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+    def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
         """The forward pass."""
 
     @abstractmethod

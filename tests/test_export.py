@@ -35,7 +35,11 @@ def test_an_engine_is_one_folder_that_reads_back_whole(store):
         [engine.id, "manifest.json", "model.onnx"]
     )
     assert store.entries() == [engine]
-    assert (engine.check.passed, engine.check.shape, engine.check.error_limit) == (True, (2, 8, 8, 77), 1e-4)
+    assert (engine.check.passed, engine.check.shape, engine.check.error_limit) == (
+        True,
+        (2, 8, 8, 77, 0),
+        1e-4,
+    )
 
 
 def test_a_second_checkpoint_builds_nothing(store, monkeypatch):
@@ -65,7 +69,7 @@ def test_no_memory_or_no_diffusers_means_unchecked_not_failed(store, monkeypatch
     engine = export_small(store)
     assert (engine.status, engine.unchecked_reason) == ("unchecked", "memory ran out at 64x64")
     monkeypatch.setitem(sys.modules, "diffusers", None)
-    assert "diffusers does not import" in export_small(store).unchecked_reason
+    assert "does not import (import of diffusers" in export_small(store).unchecked_reason
 
 
 def test_a_failed_graph_step_stops_the_export_and_leaves_nothing(tmp_path, monkeypatch, engine_runs):

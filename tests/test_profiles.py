@@ -18,6 +18,7 @@ def test_default_in_the_users_units_and_in_the_engines():
         (32, 128, 512),
         (32, 128, 512),
         (77, 77, 770),
+        (0, 0, 0),
     )
 
 
@@ -37,7 +38,7 @@ def test_context_grows_in_chunks():
         ({"batch": float("nan")}, "one whole number"),
         ({"batch": True}, "one whole number"),
         ({"tokens": [75, None, 75]}, "one whole number"),
-        ({"frames": 1}, "Give it batch, height_px, width_px, tokens"),
+        ({"depth": 1}, "Give it batch, height_px, width_px, tokens"),
     ],
 )
 def test_a_bad_profile_names_the_value_and_the_remedy(change, message):

@@ -47,7 +47,7 @@ ENGINES = st.builds(
     upsampling=mostly(Upsampling.CROP_LAST, Upsampling.CROP_FIRST),
 )
 SHAPES = st.builds(
-    CallShape, st.integers(1, 70), LATENTS, LATENTS, st.sampled_from([10, 77, 154, 231, 462, 847])
+    CallShape, st.integers(1, 70), LATENTS, LATENTS, st.sampled_from([10, 77, 154, 231, 462, 847]), st.just(0)
 )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 import torch
 
 from .._architecture import TensorShapes, Translation, affine
@@ -12,7 +11,7 @@ from .._call import NamedCall, Outputs
 from .._engine import Upsampling
 from .._errors import EngineError
 from .._graphs import transformers as parts
-from .._graphs.builder import Axes, Value
+from .._graphs.builder import Axes, Graph, Value
 from .._graphs.layers import Layers
 from .._meta import blank, filled
 from .._model import Model
@@ -67,7 +66,7 @@ class CLIP(TextEncoder):
         if self.projection_width:
             yield "text_projection.weight", (self.projection_width, width)
 
-    def write(self, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+    def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
         nn, graph = layers, layers.graph
         mask, ids, end = nn.input("mask", *AXES), graph.indices("ids", AXES), nn.input("end", *AXES)
         length = nn.size(ids, 1)

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import onnx
 import torch
 
 from .._architecture import Architecture, TensorShapes, Translation, affine
 from .._call import Examples, NamedCall, Outputs, require
 from .._engine import Role, Upsampling
 from .._errors import EngineError
-from .._graphs.builder import Value
+from .._graphs.builder import Graph, Value
 from .._graphs.layers import Layers
 from .._meta import blank, filled
 from .._model import Model
@@ -123,7 +122,7 @@ class KLHalf(Architecture):
         yield from affine("conv_norm_out", steps[-1].channels)
         yield from affine("conv_out", self.out_channels, steps[-1].channels, 3, 3)
 
-    def write(self, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+    def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
         nn, sides = layers, [("height", "width"), (f"height*{self.step_px}", f"width*{self.step_px}")]
         before, after = sides if self.is_decoder else sides[::-1]
         x = nn.conv("conv_in", nn.image_from("NCHW", nn.input("sample", "batch", self.in_channels, *before)))

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 import torch
 
 from .._architecture import Architecture, TensorShapes, Translation, affine
@@ -18,7 +17,7 @@ from .._engine import Role, Upsampling
 from .._errors import EngineError
 from .._graphs import transformers as parts
 from .._graphs.axes import Sizes
-from .._graphs.builder import Value
+from .._graphs.builder import Graph, Value
 from .._graphs.layers import Layers
 from .._meta import blank, filled
 from .._model import Model
@@ -127,7 +126,7 @@ class LTX(Architecture):
         yield "scale_shift_table", (2, width)
         yield from affine("proj_out", self.out_channels, width)
 
-    def write(self, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+    def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
         return _Writer(self, layers).finish()
 
     def example(self, shape: CallShape, device: torch.device) -> NamedCall:
@@ -279,7 +278,7 @@ class _Writer:
             self.graph.input(name, Precision.FP32, (*self.axes, model.width // 2)) for name in ("cos", "sin")
         )
 
-    def finish(self) -> onnx.ModelProto:
+    def finish(self) -> Graph:
         model, nn, graph = self.model, self.nn, self.graph
         groups = graph.op("Shape", self.timesteps)
         time = nn.reshape(parts.time_embedding(nn, "time_embed.emb", self.timesteps), groups, 1, model.width)

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import onnx
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -20,7 +19,7 @@ from .._call import Examples, NamedCall, Outputs, require
 from .._engine import Role, Upsampling
 from .._errors import EngineError
 from .._graphs import transformers as parts
-from .._graphs.builder import Value
+from .._graphs.builder import Graph, Value
 from .._graphs.layers import Layers
 from .._graphs.video import Strides, Video
 from .._meta import blank, filled
@@ -120,7 +119,7 @@ class LTXHalf(Architecture):
     def tensor_shapes(self) -> TensorShapes:
         return ((name, tuple(x.shape)) for name, x in self._blank().state_dict().items())
 
-    def write(self, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+    def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
         return _Writer(self, layers).finish()
 
     def example(self, shape: CallShape, device: torch.device) -> NamedCall:
@@ -209,7 +208,7 @@ class _Writer:
             for index, (name, scale) in enumerate(model.noise_scales.items())
         }
 
-    def finish(self) -> onnx.ModelProto:
+    def finish(self) -> Graph:
         x, channels = self.decode() if self.model.is_decoder else self.encode()
         return self.graph.finish({"result": (x, ("batch", channels, *self.after))}, self.nn.precision)
 

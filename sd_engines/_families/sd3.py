@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 import torch
 
 from .._architecture import TensorShapes, Translation, affine
@@ -17,7 +16,7 @@ from .._call import Outputs
 from .._engine import Role, Upsampling
 from .._errors import EngineError
 from .._graphs import transformers as parts
-from .._graphs.builder import Value
+from .._graphs.builder import Graph, Value
 from .._graphs.layers import Layers
 from .._meta import blank, filled
 from .._model import Model
@@ -123,7 +122,7 @@ class SD3(PictureDenoiser):
             yield from affine(f"{norm}.shift", width, width)
         yield from affine("proj_out", self.patch**2 * self.out_channels, width)
 
-    def write(self, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+    def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
         return _Writer(self, layers).finish()
 
     def build_module(self, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:
@@ -189,7 +188,7 @@ class _Writer:
         )
         self.time = nn.reshape(nn.silu(embedding), 0, 1, model.width)
 
-    def finish(self) -> onnx.ModelProto:
+    def finish(self) -> Graph:
         model, nn, graph, patch = self.model, self.nn, self.graph, self.model.patch
         rows, columns = (graph.op("Div", nn.size(self.latent, axis), graph.ints(patch)) for axis in (2, 3))
         x = nn.reshape(self.latent, 0, model.in_channels, rows, patch, columns, patch)

@@ -9,14 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 import torch
 
 from .._architecture import TensorShapes, Translation
 from .._call import NamedCall, Outputs
 from .._engine import Upsampling
 from .._graphs import transformers as parts
-from .._graphs.builder import Value
+from .._graphs.builder import Graph, Value
 from .._graphs.layers import Layers
 from .._meta import blank, filled
 from .._model import Model
@@ -63,7 +62,7 @@ class T5(TextEncoder):
             yield from ((f"{name}.{half}.layer_norm.weight", (width,)) for half in (0, 1))
         yield "encoder.final_layer_norm.weight", (width,)
 
-    def write(self, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+    def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
         nn, graph = layers, layers.graph
         mask, ids = nn.input("mask", *AXES), graph.indices("ids", AXES)
         buckets = graph.indices("buckets", (*AXES, "context_length"))

@@ -1,25 +1,31 @@
-"""A small writer of ONNX graphs. It knows nodes and names, and nothing about models."""
+"""A small writer of ONNX graphs. It knows nodes and names, and nothing about models.
+
+`onnx` is imported only to write: where its installation has failed, the extension must still load to say so.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
 
 from .._precision import Precision
 from .weight_inputs import WeightInput
+
+if TYPE_CHECKING:
+    import onnx
+
+Graph: TypeAlias = "onnx.ModelProto"
 
 Value = str
 """A tensor in the graph, by its name."""
 
 Axes = Sequence[int | str]
 
-ELEMENT_TYPES = {
-    Precision.FP32: TensorProto.FLOAT,
-    Precision.FP16: TensorProto.FLOAT16,
-    Precision.BF16: TensorProto.BFLOAT16,
-}
+# As the standard numbers them.
+ELEMENT_TYPES = {Precision.FP32: 1, Precision.FP16: 10, Precision.BF16: 16}
+INDEX_TYPE = 6
 
 # The newest versions that every supported runtime reads.
 _OPSET = 17
@@ -33,12 +39,10 @@ class GraphBuilder:
         self._constants: dict[tuple[str, str], onnx.TensorProto] = {}
 
     def input(self, name: str, precision: Precision, axes: Axes) -> Value:
-        self._inputs[name] = helper.make_tensor_value_info(name, ELEMENT_TYPES[precision], axes)
-        return name
+        return self._input(name, ELEMENT_TYPES[precision], axes)
 
     def indices(self, name: str, axes: Axes) -> Value:
-        self._inputs[name] = helper.make_tensor_value_info(name, TensorProto.INT32, axes)
-        return name
+        return self._input(name, INDEX_TYPE, axes)
 
     def weight(self, name: str, precision: Precision, shape: Sequence[int]) -> Value:
         return self.input(WeightInput((name,)).name, precision, shape)
@@ -57,13 +61,17 @@ class GraphBuilder:
         self, count: int, op_type: str, *inputs: Value, unused: Container[int] = (), **attributes: Any
     ) -> list[Value]:
         """`unused` has the positions of optional outputs that the node need not compute."""
+        from onnx import helper
+
         name = f"{op_type}_{len(self._nodes)}"
         outputs = ["" if index in unused else f"{name}:{index}" for index in range(count)]
         self._nodes.append(helper.make_node(op_type, inputs, outputs, name, **attributes))
         return outputs
 
-    def finish(self, outputs: Mapping[str, tuple[Value, Axes]], precision: Precision) -> onnx.ModelProto:
+    def finish(self, outputs: Mapping[str, tuple[Value, Axes]], precision: Precision) -> Graph:
         """Nodes that no output depends on are left out, so a fused node can take over from earlier ones."""
+        from onnx import helper
+
         nodes = [helper.make_node("Identity", [x], [name]) for name, (x, _) in outputs.items()]
         needed = {x for x, _ in outputs.values()}
         for node in reversed(self._nodes):
@@ -86,7 +94,15 @@ class GraphBuilder:
             graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="sd-engines"
         )
 
+    def _input(self, name: str, element_type: int, axes: Axes) -> Value:
+        from onnx import helper
+
+        self._inputs[name] = helper.make_tensor_value_info(name, element_type, axes)
+        return name
+
     def _constant(self, values: object, dtype: str) -> Value:
+        from onnx import numpy_helper
+
         key = (repr(values), dtype)
         if key not in self._constants:
             name = f"constant_{len(self._constants)}"

@@ -1,21 +1,25 @@
 """A graph's inputs and outputs, and how torch tensors are made to fit them."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import onnx
 import torch
 
 from .axes import Sizes, parse_axis
-from .builder import ELEMENT_TYPES
+from .builder import ELEMENT_TYPES, INDEX_TYPE
 from .weight_inputs import WEIGHT_PREFIX, WeightInput
+
+if TYPE_CHECKING:
+    import onnx
 
 Tensors = Mapping[str, torch.Tensor]
 
 _DTYPES: dict[int, torch.dtype] = {
     element_type: precision.dtype for precision, element_type in ELEMENT_TYPES.items()
-} | {onnx.TensorProto.INT32: torch.int32}
+} | {INDEX_TYPE: torch.int32}
 _GPU_ALIGNMENT_BYTES = 256
 """TensorRT requires it. torch's allocations have it, and views into them may not."""
 
@@ -27,7 +31,7 @@ class Port(NamedTuple):
     """A dynamic axis has a name."""
 
     @classmethod
-    def of(cls, value: onnx.ValueInfoProto) -> "Port":
+    def of(cls, value: onnx.ValueInfoProto) -> Port:
         tensor = value.type.tensor_type
         axes = tuple(axis.dim_param or axis.dim_value for axis in tensor.shape.dim)
         return cls(value.name, _DTYPES[tensor.elem_type], axes)

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import onnx
 import torch
 
 from .._architecture import TensorShapes, affine
 from .._call import Outputs
 from .._engine import Role, Upsampling
+from .._graphs.builder import Graph
 from .._graphs.layers import Layers
 from . import pipeline
 from .blocks import Block, Downsample, Layer, ResBlock, Transformer, Upsample
@@ -41,7 +41,7 @@ class UNetArchitecture(PictureDenoiser):
     is_launch_bound = True
     translate = pipeline.translate
 
-    def write(self, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+    def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
         return write_unet(self, layers, upsampling)
 
     def build_module(self, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:

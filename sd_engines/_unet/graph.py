@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import onnx
-
 from .._engine import Upsampling
-from .._graphs.builder import Axes, Value
+from .._graphs.builder import Axes, Graph, Value
 from .._graphs.layers import Layers
 from .._precision import Precision
 from .blocks import Block, Downsample, ResBlock, Transformer, Upsample
@@ -16,7 +14,7 @@ if TYPE_CHECKING:
     from .architecture import UNetArchitecture
 
 
-def write_unet(architecture: UNetArchitecture, layers: Layers, upsampling: Upsampling) -> onnx.ModelProto:
+def write_unet(architecture: UNetArchitecture, layers: Layers, upsampling: Upsampling) -> Graph:
     writer = _UNet(architecture, layers, upsampling)
     outputs = writer.residuals() if architecture.is_controlnet else writer.noise()
     return layers.graph.finish(outputs, layers.precision)

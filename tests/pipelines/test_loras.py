@@ -93,12 +93,16 @@ def test_a_change_between_two_steps_on_a_gpu_is_in_the_next(accelerate, monkeypa
             pipe.load_lora_weights(dict(tensors))
         return values
 
-    expected = draw(small.sd(), callback_on_step_end=after_the_first_step)
-    assert distance(expected, draw(small.sd())) > 2
-    assert (
-        distance(draw(accelerate(small.sd(), "trt"), callback_on_step_end=after_the_first_step), expected)
-        < 0.5
-    )
+    def gentle():
+        """Its later steps move the picture as much as its first."""
+        pipe = small.sd()
+        pipe.scheduler = type(pipe.scheduler)(beta_end=0.001)
+        return pipe
+
+    expected = draw(gentle(), callback_on_step_end=after_the_first_step)
+    assert distance(expected, draw(gentle())) > 2
+    ours = draw(accelerate(gentle(), "trt"), callback_on_step_end=after_the_first_step)
+    assert distance(ours, expected) < 0.5
     assert warned() == []
 
 
