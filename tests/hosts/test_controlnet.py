@@ -6,7 +6,7 @@ import torch
 
 from sd_engines._reading import read_model
 from sd_engines.hosts._a1111.controlnet import _StandIn
-from sd_engines.hosts._webui.hints import Hints
+from sd_engines.hosts._hints import Hints
 from tests import models
 
 
@@ -34,7 +34,11 @@ def test_the_stand_in_collects_each_residual_exactly():
 
 def test_hints_are_encoded_once_and_told_apart_by_their_values():
     encoded = []
-    encoder = SimpleNamespace(get_submodule=lambda _name: lambda x, *_: encoded.append(x) or 2 * x)
+
+    def encoder(hint):
+        encoded.append(hint)
+        return 2 * hint
+
     hints, tiles, buffer = Hints(), torch.rand(3, 1, 3, 8, 8), torch.empty(1, 3, 8, 8)
     for tile in (*tiles, *tiles, *reversed(tiles)):
         assert torch.equal(hints.encode(encoder, buffer.copy_(tile), like=buffer), 2 * tile)
