@@ -41,6 +41,8 @@ class Architecture(ABC):
     """The built-in presets stop at this height and width."""
     repeats_context: ClassVar[bool] = False
     """Whether whole repeats of a context give the same result."""
+    encodings_per_prompt: ClassVar[int] = 1
+    """How many encodings of a prompt a host may lay end to end in a context."""
     is_launch_bound: ClassVar[bool] = False
     """Whether it runs so many short kernels, so often, that its graph is written to be replayed."""
 
@@ -147,7 +149,10 @@ class Architecture(ABC):
         """Unless a short context can be repeated, an engine takes any that is shorter than the longest."""
         if self.repeats_context:
             return profile.bounds
-        usual, longest = self.usual_context_length, profile.bounds.context_length.max
+        usual, longest = (
+            self.usual_context_length,
+            profile.bounds.context_length.max * self.encodings_per_prompt,
+        )
         return profile.bounds._replace(
             context_length=Range(1, usual, max(usual, longest)) if usual else ABSENT
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 from ._architecture import Architecture
 from ._backends import BACKENDS, Backend, Builder, backend_names, open_backends, open_builder
 from ._binding import Binding
-from ._engine import Engine, File, Recipe, Unreadable, Upsampling, WeightMode
+from ._engine import Engine, File, Recipe, Role, Unreadable, Upsampling, WeightMode
 from ._errors import BuildFailed, EngineError
 from ._model import Model
 from ._precision import Precision
@@ -23,6 +23,7 @@ from ._weights.fingerprint import Fingerprint
 _log = logging.getLogger(__name__)
 
 _UNADDRESSABLE = "this model needs a tensor of over 2^31 elements, which runtimes cannot address"
+_MODELS = {"unet": Role.DENOISER, "controlnet": Role.CONTROLNET, "vae": Role.VAE_DECODER}
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,12 @@ class Request:
     backend: str = "auto"
     precision: Precision | None = None
     weights: WeightMode = WeightMode.INPUTS
-    controlnet: bool = False
-    """In a WebUI: whether it is for the checkpoint's ControlNets, in place of its UNet."""
+    role: Role = Role.DENOISER
+    """In a WebUI: which of the selected checkpoint's models it is for."""
     loras: str = ""
     """In a WebUI: those to bake in, as a prompt names them."""
+    label: str | None = None
+    """What a baked engine says it was baked from, if not the model's name."""
 
     @classmethod
     def parse(
@@ -57,16 +60,17 @@ class Request:
             chosen = DEFAULT if preset is None else find_preset(store, preset)
         backend_names(backend)
         mode, loras = WeightMode.parse(weights), loras.strip()
-        if model not in ("unet", "controlnet"):
-            raise EngineError(f"There is no model {model!r} to export. Use unet or controlnet.")
-        if model == "controlnet" and mode is not WeightMode.INPUTS:
-            raise EngineError("One ControlNet engine serves every ControlNet. Keep its weights as inputs.")
+        if model not in _MODELS:
+            raise EngineError(f"There is no model {model!r} to export. Use unet or controlnet, or vae.")
+        if model != "unet" and mode is not WeightMode.INPUTS:
+            noun = "VAE" if model == "vae" else "ControlNet"
+            raise EngineError(f"One {noun} engine serves every {noun}. Keep its weights as inputs.")
         if loras and mode is not WeightMode.BAKED:
             raise EngineError(
                 "LoRAs are named only to bake them in: any other engine takes a prompt's LoRAs as they come. "
                 "Have the weights baked in, or leave the LoRAs out."
             )
-        return cls(chosen, backend, Precision.parse(precision), mode, model == "controlnet", loras)
+        return cls(chosen, backend, Precision.parse(precision), mode, _MODELS[model], loras)
 
 
 def export(
@@ -99,7 +103,7 @@ def export_for_gpu(model: Model, gpu_arch: int, store: Store, request: Request, 
     if obstacle := _obstacle(builder, request):
         raise EngineError(obstacle)
     recipe = _recipe(model, builder, request, Upsampling.CROP_FIRST)
-    return _build(model, builder, recipe, store, request.preset.name, progress, lambda engine: engine)
+    return _build(model, builder, recipe, store, request, progress, lambda engine: engine)
 
 
 def rebuild(binding: Binding, store: Store, engine_id: str, progress: Progress) -> Engine:
@@ -112,7 +116,7 @@ def rebuild(binding: Binding, store: Store, engine_id: str, progress: Progress) 
         made_from = old.baked_from or f"a checkpoint of its {old.family} architecture"
         raise EngineError(f"Engine {old.id} is for another model. Select {made_from}, then rebuild it.")
     request = Request(Preset(old.preset, recipe.profile), recipe.backend, recipe.precision, recipe.weights)
-    engine = export(binding, store, request, progress)
+    engine = export(binding, store, replace(request, label=old.baked_from), progress)
     if engine.id != old.id and engine.status != "failed":
         store.remove(old.id)
     return engine
@@ -162,7 +166,7 @@ def _export_on(
                 binding.unload()  # its runner uses the folder, which is about to move
         return engine
 
-    return _build(model, backend, recipe, store, request.preset.name, progress, checked)
+    return _build(model, backend, recipe, store, request, progress, checked)
 
 
 def _build(
@@ -170,11 +174,11 @@ def _build(
     builder: Builder,
     recipe: Recipe,
     store: Store,
-    preset: str,
+    request: Request,
     progress: Progress,
     checked: Callable[[Engine], Engine],
 ) -> Engine:
-    old = store.find(recipe.id)
+    old, preset = store.find(recipe.id), request.preset.name
     if isinstance(old, Unreadable) and old.from_later_release:
         raise EngineError(f"The store has this engine already, as {old.id}. {old.problem}")
     if isinstance(old, Engine) and is_intact(old) and old.loads_on(builder.version):
@@ -187,7 +191,7 @@ def _build(
         folder = scratch / recipe.id
         folder.mkdir()
         builder.build(model, recipe, folder, progress)
-        baked_from = model.name if recipe.weights is WeightMode.BAKED else None
+        baked_from = (request.label or model.name) if recipe.weights is WeightMode.BAKED else None
         family, role, files = model.architecture.family, model.architecture.role, _files_in(folder)
         engine = checked(
             Engine(folder, recipe, family, preset, builder.version, files, baked_from=baked_from, role=role)

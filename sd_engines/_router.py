@@ -142,7 +142,8 @@ def _misfit(profile: Profile, architecture: Architecture, shape: CallShape) -> s
         return shape.size
     bounds = architecture.bounds(profile)
     if not bounds.context_length.holds(shape.context_length * _context_repeats(bounds, shape)):
-        return f"a prompt of up to {shape.tokens} tokens"
+        length = math.ceil(shape.context_length / architecture.encodings_per_prompt)
+        return f"a prompt of up to {shape._replace(context_length=length).tokens} tokens"
     return None
 
 

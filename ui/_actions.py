@@ -23,7 +23,7 @@ AXES = {"width_px": "Width", "height_px": "Height", "batch": "Batch size", "toke
 """The profile's axes in the order of the form. Each has three boxes: minimum, optimum, maximum."""
 
 BACKEND_CHOICES = {"auto": "auto"} | {backend.title: name for name, backend in BACKENDS.items()}
-MODEL_CHOICES = {"UNet": "unet", "ControlNet": "controlnet"}
+MODEL_CHOICES = {"UNet": "unet", "ControlNet": "controlnet", "VAE decoder": "vae"}
 WEIGHT_CHOICES = {"as inputs": "inputs", "refit": "refit", "baked in": "baked"}
 
 Update = Any

@@ -14,8 +14,8 @@ from ._jobs import JobSlot, View
 
 _INTRODUCTION = (
     'Pick a preset, click "Export Engine", then generate as always. One engine serves every checkpoint '
-    "of the same kind as the selected one, with any LoRA. For ControlNets, export once more with the "
-    'model "ControlNet". Whatever an engine cannot do runs on PyTorch, as before.'
+    "of the same kind as the selected one, with any LoRA. ControlNets and the VAE decoder get "
+    'engines of their own, under "Model". Whatever an engine cannot do runs on PyTorch, as before.'
 )
 _WEIGHTS = (
     'Weights "as inputs" serve every checkpoint and LoRA. "refit" (TensorRT) copies them into the engine as '

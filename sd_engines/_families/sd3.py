@@ -52,6 +52,7 @@ class SD3(PictureDenoiser):
     role = Role.DENOISER
     is_xl = True
     usual_context_length = 77 + 256  # CLIP's and T5's
+    encodings_per_prompt = 2  # in AUTOMATIC1111, T5's is as long as CLIP's
 
     @property
     def family(self) -> str:

@@ -4,6 +4,7 @@ import pytest
 
 from tests import models
 from tests.hosts.standin import Host
+from tests.standins import gpu as standin
 
 HOST_PACKAGES = ("sd_engines.hosts._a1111", "sd_engines.hosts._forge", "sd_engines.hosts._webui")
 
@@ -14,17 +15,28 @@ def forget_hosts():
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
+def gpu(monkeypatch):
+    return standin.install(monkeypatch)
+
+
+@pytest.fixture
+def host_class():
+    return Host
+
+
+@pytest.fixture
+def host(host_class, request, tmp_path, monkeypatch):
     """A stand-in WebUI with the extension loaded."""
-    yield Host(tmp_path, monkeypatch)
+    if "gpu" in request.fixturenames:
+        request.getfixturevalue("gpu")  # before the adapter imports what it patches
+    yield host_class(tmp_path, monkeypatch)
     forget_hosts()
 
 
 @pytest.fixture
 def adapter(host):
-    from sd_engines.hosts._a1111.hooks import _patched_in_adapter
-
-    return _patched_in_adapter()
+    family = "_forge" if "modules_forge" in sys.modules else "_a1111"
+    return sys.modules[f"sd_engines.hosts.{family}.hooks"]._patched_in_adapter()
 
 
 @pytest.fixture

@@ -171,7 +171,7 @@ def test_controlnet_takes_the_whole_forward_and_is_named(engine, generate, host,
     script = host.extensions_dir / "sd-webui-controlnet" / "hook.py"
     script.parent.mkdir(parents=True)
     script.write_text(
-        "def forward(unet, host, *args, context): host.pytorch_calls += 1; return unet.run(*args, context)"
+        "def forward(unet, host, *args, context, y): host.pytorch_calls += 1; return unet.run(*args, context)"
     )
     original, unet.forward = (
         unet.forward,

@@ -7,34 +7,18 @@ import weakref
 import pytest
 import torch
 
+from sd_engines._errors import EngineError
 from sd_engines._export import Request
 from sd_engines._precision import Precision
 from sd_engines._progress import Progress
-from tests import models
+from tests import models, parts
 from tests.engines import SMALL, rewrite_check
-from tests.hosts.conftest import forget_hosts
-from tests.hosts.standin.forge import Forge
-from tests.standins import gpu as standin
+from tests.hosts.standin.forge import Forge, Objects
 
 
 @pytest.fixture
-def host(request, tmp_path, monkeypatch):
-    if "gpu" in request.fixturenames:
-        request.getfixturevalue("gpu")
-    yield Forge(tmp_path, monkeypatch)
-    forget_hosts()
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    return standin.install(monkeypatch)
-
-
-@pytest.fixture
-def adapter(host):
-    from sd_engines.hosts._forge.hooks import _patched_in_adapter
-
-    return _patched_in_adapter()
+def host_class():
+    return Forge
 
 
 @pytest.fixture
@@ -192,3 +176,15 @@ def test_parked_weights_are_back_before_the_host_moves_them(
     move(host)  # outside inference mode, as from a route
     assert (any(map(parking.holds, unet.parameters())), len(gpu.engines)) == (False, 0)
     assert picture(host, reference) == on_engine
+
+
+def test_sd3_runs_on_pytorch_and_says_why(host, unet, service):
+    denoiser = host.model_data.sd_model.model
+    denoiser.diffusion_model = host.load_sd3(parts.sd3())
+    host.model_data.sd_model.forge_objects = objects = Objects(unet=host.patcher)
+    host.model_data.sd_model.forge_objects_after_applying_lora = objects
+    arguments = torch.randn(1, 16, 4, 4), torch.ones(1), torch.randn(1, 24), torch.randn(1, 9, parts.T5_WIDTH)
+    fields, _ = host.step(arguments)
+    assert "run SD3 in AUTOMATIC1111" in fields["Engine fallback"]
+    with pytest.raises(EngineError, match="run SD3 in AUTOMATIC1111"):
+        service.export(Request(), Progress())

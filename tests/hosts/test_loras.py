@@ -9,7 +9,6 @@ from sd_engines._progress import Progress
 from sd_engines.ort_backend._graph_file import GraphFile
 from tests import models
 from tests.engines import SMALL, rewrite_check
-from tests.standins import gpu as standin
 
 LAYERS = {
     "style": (
@@ -131,16 +130,9 @@ def test_a_mistake_bakes_nothing(request_, words, export, service):
     assert not service.store.engines()
 
 
+@pytest.mark.usefixtures("gpu")
 class TestOnAGpu:
     """An older torch cannot multiply fp16 on the CPU, and the WebUI then skips the LoRA without a word."""
-
-    @pytest.fixture
-    def gpu(self, monkeypatch):
-        return standin.install(monkeypatch)
-
-    @pytest.fixture
-    def host(self, gpu, host):
-        return host
 
     def test_parked_fp16_weights_come_back_for_the_merge(self, host, unet, adapter, export, generate):
         host.modules.devices.dtype_unet = torch.float16

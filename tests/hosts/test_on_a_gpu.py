@@ -7,17 +7,8 @@ from sd_engines._export import Request
 from sd_engines._progress import Progress
 from tests import models
 from tests.engines import SMALL, rewrite_check
-from tests.standins import gpu as standin
 
-
-@pytest.fixture
-def gpu(monkeypatch):
-    return standin.install(monkeypatch)
-
-
-@pytest.fixture
-def host(gpu, host):
-    return host
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 @pytest.fixture

@@ -23,6 +23,9 @@ SETTINGS = {
     "controlnet_disable_openpose_edit": True,
     # The WebUI undoes a job's `override_settings` only for the keys in this file.
     "sd_unet": "Automatic",
+    "sd_vae": "Automatic",
+    "auto_vae_precision_bfloat16": False,
+    "forge_additional_modules": [],
     "token_merging_ratio": 0,
     "skip_early_cond": 0,
     "forge_unet_storage_dtype": "Automatic",

@@ -15,6 +15,7 @@ from pydoc import locate
 
 import open_clip
 import small_extras as extras
+import small_sd3
 import torch
 import transformers
 import yaml
@@ -215,6 +216,21 @@ def write_checkpoint(path, model, unet_seed):
     path.with_suffix(".yaml").write_text(yaml.safe_dump({"model": model}))
 
 
+def write_other_vae(path):
+    weights = random_weights(vae("ldm.models.autoencoder.AutoencoderKL"), "", seed=1)
+    weights[".decoder.conv_out.weight"] *= 0.6
+    save(path, {name[1:]: tensor for name, tensor in weights.items()})
+
+
+def write_sd3(path, transformer_seed):
+    weights = {}
+    for index, (name, shape) in enumerate(small_sd3.shapes().items()):
+        torch.manual_seed(index + 1000 * transformer_seed * name.startswith("model."))
+        weights[name] = torch.randn(shape) / 2 if name.endswith("pos_embed") else random_like(name, shape)
+    weights["first_stage_model.decoder.conv_out.weight"] *= 0.6
+    save(path, {name: tensor.half() for name, tensor in weights.items()})
+
+
 def unet_config(model):
     return model["params"].get("unet_config") or model["params"]["network_config"]
 
@@ -239,6 +255,7 @@ def save(path, weights):
 def main(webui_dir, out_dir):
     repositories = ("stable-diffusion-stability-ai", "generative-models")
     sys.path += [str(webui_dir / "repositories" / name) for name in repositories]
+    sys.path.append(str(webui_dir))
     clip = out_dir / "clip"
     write_clip(clip)
     checkpoints = {
@@ -268,6 +285,10 @@ def main(webui_dir, out_dir):
         save(out_dir / "ControlNet" / f"{name}.safetensors", weights)
     save(out_dir / "ControlNet" / "adapter_sd15.safetensors", extras.t2i_adapter(WIDTH))
     save(out_dir / "ControlNet" / "adapter_xl.safetensors", extras.t2i_adapter(WIDTH, patch_side=16))
+    write_other_vae(out_dir / "VAE" / "other.safetensors")
+    for seed, name in enumerate(("sd3", "sd3-other"), start=1):
+        write_sd3(out_dir / "Stable-diffusion" / f"{name}.safetensors", seed)
+    save(out_dir / "Lora" / "sd3.safetensors", small_sd3.lora())
 
 
 if __name__ == "__main__":

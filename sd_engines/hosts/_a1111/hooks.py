@@ -2,7 +2,8 @@
 
 The WebUI's own `sd_unet` slot is used for its dropdown alone. An `SdUnet` would park the UNet on the CPU,
 where an engine on the GPU cannot share its weights; is not told which UNet was called; and is not always
-put back after a change of checkpoint. So we wrap the UNet classes' `forward`.
+put back after a change of checkpoint. So we wrap the UNet classes' `forward`, and likewise that of
+SD3's transformer, which never goes through the slot.
 """
 
 import functools
@@ -17,9 +18,16 @@ from sgm.modules.diffusionmodules import openaimodel as sgm_unet
 
 from ..._unet.call import UNetCall
 from .._webui.adapter import Adapter
-from .._webui.hooks import patch_in, register_callbacks, release_before, wrap
+from .._webui.decoding import Decoding
+from .._webui.hooks import patch_in, register_callbacks, release_before, serve_decoders, wrap, wrap_if_present
 from . import controlnet
 from .host import A1111
+
+_DECODERS = (
+    "ldm.modules.diffusionmodules.model.Decoder",
+    "sgm.modules.diffusionmodules.model.Decoder",
+    "modules.models.sd3.sd3_impls.VAEDecoder",
+)
 
 
 def register() -> None:
@@ -44,7 +52,21 @@ def _patched_in_adapter() -> Adapter:
             return controlnet.run_with_units(adapter, unet, *args, **kwargs)
         return original(unet, *args, **kwargs)
 
+    def forward_sd3(
+        original: Callable[..., Any],
+        transformer: torch.nn.Module,
+        x: torch.Tensor,
+        t: torch.Tensor,
+        y: torch.Tensor | None = None,
+        context: torch.Tensor | None = None,
+        **others: Any,
+    ) -> Any:
+        velocity = _run_unet(adapter, transformer, x, t, context, y, **others)
+        return original(transformer, x, t, y=y, context=context, **others) if velocity is None else velocity
+
     patch_in(adapter)
+    wrap_if_present("modules.models.sd3.mmdit.MMDiT.forward", forward_sd3)
+    serve_decoders(Decoding(adapter), *_DECODERS)
     for unet_class in (ldm_unet.UNetModel, sgm_unet.UNetModel):
         wrap(unet_class, "forward", forward)
         wrap(unet_class, "__call__", call)

@@ -3,6 +3,8 @@
 import contextlib
 import sys
 from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -11,17 +13,19 @@ from modules import devices, lowvram, sd_hijack, sd_models, sd_unet, shared
 
 from ..._call import Outputs
 from ..._check import Unchecked
-from ..._engine import Upsampling
+from ..._engine import Role, Upsampling
 from ..._machine import with_index
 from ..._precision import Precision
 from ..._unet.call import UNetCall
 from .._webui.host import Host
+from .._webui.parts import TRANSFORMER, part_of
 from .audit import A1111Audit
 
 
 class A1111(Host):
     upsampling = Upsampling.CROP_LAST
     audit = A1111Audit()
+    runs_sd3_on_engines = True
 
     def __init__(self) -> None:
         self._file_times: dict[str, float] = {}
@@ -36,21 +40,25 @@ class A1111(Host):
     def loaded_unet(self) -> torch.nn.Module | None:
         return getattr(getattr(sd_models.model_data.sd_model, "model", None), "diffusion_model", None)
 
+    def loaded_decoder(self) -> torch.nn.Module | None:
+        return getattr(getattr(sd_models.model_data.sd_model, "first_stage_model", None), "decoder", None)
+
     def load_selected(self) -> None:
         sd_models.model_data.get_sd_model()
         sd_models.reload_model_weights()
         sd_hijack.model_hijack.apply_circular(False)
 
     @contextlib.contextmanager
-    def on_the_device(self) -> Iterator[None]:
-        """Under --medvram the UNet rests on the CPU, and a hook on its wrapper fetches it for each call."""
+    def on_the_device(self, role: Role) -> Iterator[None]:
+        """Under --medvram each rests on the CPU, and a hook on its wrapper fetches it for each call."""
         model = sd_models.model_data.sd_model
         if not model.lowvram:
             yield
             return
-        for hook in model.model._forward_pre_hooks.values():
+        wrapper = model.first_stage_model if role is Role.VAE_DECODER else model.model
+        for hook in wrapper._forward_pre_hooks.values():
             if hook.__module__ == lowvram.__name__:
-                hook(model.model, ())
+                hook(wrapper, ())
         try:
             yield
         finally:
@@ -59,7 +67,7 @@ class A1111(Host):
     def run(self, module: torch.nn.Module, call: UNetCall) -> Outputs:
         forward = type(module).forward
         if call.hint is None:
-            return [forward(module, call.latent, call.timesteps, call.context, y=call.y)]
+            return [forward(module, call.latent, call.timesteps, context=call.context, y=call.y)]
         return list(forward(module, call.latent, call.hint, call.timesteps, call.context, y=call.y))
 
     def run_as_in_a_job(self, module: torch.nn.Module, call: UNetCall) -> Outputs:
@@ -67,8 +75,17 @@ class A1111(Host):
             raise Unchecked("another extension's SD Unet is in use")
         if hasattr(torch.nn.Linear, "org_forward"):
             raise Unchecked("the WebUI casts each layer's inputs on this GPU while it samples")
+        cast = call.map(lambda x: x.to(devices.dtype_unet))
+        if part_of(module) is TRANSFORMER:
+            cast = replace(cast, timesteps=call.timesteps)
         with devices.autocast():
-            return self.run(module, call.map(lambda x: x.to(devices.dtype_unet)))
+            return self.run(module, cast)
+
+    def decoder_casts(self) -> AbstractContextManager[object]:
+        """On a GPU, SD3's VAE computes in fp16 whatever its weights are in."""
+        if self.device.type == "cuda" and getattr(sd_models.model_data.sd_model, "is_sd3", False):
+            return torch.autocast("cuda", torch.float16)
+        return super().decoder_casts()
 
     @contextlib.contextmanager
     def in_fp32(self, module: torch.nn.Module) -> Iterator[None]:
@@ -98,12 +115,13 @@ class A1111(Host):
             for layer in module.modules():
                 if vars(layer).get("network_current_names"):
                     vars(layer)["network_current_names"] = ("outdated",)
-        if hasattr(module, "output_blocks"):
+        if module is self.loaded_unet():
             self._file_times |= {lora.name: lora.mtime for lora in loras}
 
         def is_due(layer: dict[str, Any]) -> bool:
             current, name = layer.get("network_current_names", ()), layer.get("network_layer_name")
-            return current != wanted and bool(current or any(name in lora.modules for lora in loras))
+            keys = {name, f"{name}_q_proj"}  # a LoRA may name the thirds of SD3's joined projections
+            return current != wanted and bool(current or any(lora.modules.keys() & keys for lora in loras))
 
         return [layer for layer in module.modules() if is_due(vars(layer))] if _merges_loras() else []
 

@@ -1,5 +1,6 @@
 """The code and the layers that are known to leave a model's maths alone in the Forge family."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
@@ -49,6 +50,8 @@ class ForgeAudit(WebUIAudit):
         """Not the host's whole package, which also holds patches such as token merging."""
         yield from super().safe_places()
         yield from (Path(code(name).__file__) for name in _MODEL_CODE)
+        if (vae := sys.modules.get(FORK.vae)) and vae.__file__:
+            yield Path(vae.__file__)
 
     def other_functions(self) -> Iterator[object]:
         return (getattr(code(name), helper, None) for name in _MODEL_CODE for helper in _HELPERS)

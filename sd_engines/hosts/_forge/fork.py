@@ -18,6 +18,8 @@ class Fork:
     control_units: str
     patcher: str
     memory: str
+    vae: str
+    vae_wrapper: str
 
 
 _FORGE_AND_NEO = Fork(
@@ -28,6 +30,8 @@ _FORGE_AND_NEO = Fork(
     control_units="backend.patcher.controlnet",
     patcher="backend.patcher.base",
     memory="backend.memory_management",
+    vae="backend.nn.vae",
+    vae_wrapper="backend.patcher.vae",
 )
 _REFORGE = Fork(
     unet_class="UNetModel",
@@ -41,6 +45,8 @@ _REFORGE = Fork(
     control_units="ldm_patched.modules.controlnet",
     patcher="ldm_patched.modules.model_patcher",
     memory="ldm_patched.modules.model_management",
+    vae="ldm_patched.ldm.modules.diffusionmodules.model",
+    vae_wrapper="ldm_patched.modules.sd",
 )
 
 FORK = _FORGE_AND_NEO if _FORGE_AND_NEO.memory in sys.modules else _REFORGE

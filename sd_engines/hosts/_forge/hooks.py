@@ -1,7 +1,8 @@
 """Connects an adapter to Forge, reForge or Forge Neo.
 
 They list `sd_unet` options and never call one. A patch from a script would miss the passes that drop
-scripts, as ADetailer's do. So we wrap the `forward` of the UNet's class, and of the ControlNet's.
+scripts, as ADetailer's do. So we wrap the `forward` of the UNet's class, the ControlNet's and the
+VAE decoder's.
 """
 
 import functools
@@ -13,7 +14,8 @@ import torch
 
 from ..._unet.call import PictureDenoiser, UNetCall
 from .._webui.adapter import Adapter
-from .._webui.hooks import patch_in, register_callbacks, wrap
+from .._webui.decoding import Decoding
+from .._webui.hooks import patch_in, register_callbacks, serve_decoders, wrap, wrap_if_present
 from . import moves
 from .control import Control, use_up, with_control
 from .fork import FORK, code
@@ -32,7 +34,18 @@ def _patched_in_adapter() -> Adapter:
     moves.follow(adapter)
     _wrap_unet(adapter)
     _wrap_controlnet(adapter)
+    _wrap_decoder(Decoding(adapter))
     return adapter
+
+
+def _wrap_decoder(decoding: Decoding) -> None:
+    def in_tiles(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with decoding.in_tiles():
+            return original(*args, **kwargs)
+
+    serve_decoders(decoding, f"{FORK.vae}.Decoder")
+    # The switch for tiles and the retry after running out of memory both end here.
+    wrap_if_present(f"{FORK.vae_wrapper}.VAE.decode_tiled_", in_tiles)
 
 
 def _wrap_unet(adapter: Adapter) -> None:

@@ -9,7 +9,7 @@ import torch
 from modules import processing, sd_models
 
 from ..._call import Outputs
-from ..._engine import Upsampling
+from ..._engine import Role, Upsampling
 from ..._machine import with_index
 from ..._precision import Precision
 from ..._unet.call import UNetCall
@@ -38,6 +38,10 @@ class Forge(Host):
     def loaded_unet(self) -> torch.nn.Module | None:
         return getattr(_denoiser(), "diffusion_model", None)
 
+    def loaded_decoder(self) -> torch.nn.Module | None:
+        vae = getattr(getattr(sd_models.model_data.sd_model, "forge_objects", None), "vae", None)
+        return getattr(getattr(vae, "first_stage_model", None), "decoder", None)
+
     def load_selected(self) -> None:
         if hasattr(sd_models, "forge_model_reload"):
             # A plot or a job's own settings may have left another checkpoint as the one to load.
@@ -51,14 +55,15 @@ class Forge(Host):
             set_tiling(sd_models.model_data.sd_model, False)
 
     @contextlib.contextmanager
-    def on_the_device(self) -> Iterator[None]:
+    def on_the_device(self, role: Role) -> Iterator[None]:
         """It stays there, as after a job. The host takes it off again when it needs the room."""
         model = sd_models.model_data.sd_model
         model.forge_objects = (
             model.forge_objects_after_applying_lora.shallow_copy()
         )  # without a job's patches
+        patcher = model.forge_objects.vae.patcher if role is Role.VAE_DECODER else model.forge_objects.unet
         with torch.inference_mode():
-            code(FORK.memory).load_models_gpu([model.forge_objects.unet])
+            code(FORK.memory).load_models_gpu([patcher])
         yield
 
     def lora_fault(self, names: list[str]) -> str | None:

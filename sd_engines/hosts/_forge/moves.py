@@ -54,7 +54,7 @@ def follow(adapter: Adapter) -> None:
     def before(owner: object, name: str, changes_weights: Test) -> None:
         def step_aside(original: Callable[..., Any], holder: Any, *args: Any, **kwargs: Any) -> Any:
             model = getattr(holder, "model", None)  # reForge empties the patcher of a model that it drops
-            module = getattr(model, "diffusion_model", model)
+            module = getattr(model, "diffusion_model", getattr(model, "decoder", model))
             with adapter.lock:
                 if module is not None and (live := adapter.live.get(module)):
                     if changes_weights(holder, *args, **kwargs):

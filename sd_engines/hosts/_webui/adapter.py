@@ -24,9 +24,13 @@ from .._report import as_reason
 from . import dropdown
 from .host import Host
 from .live import LiveModel, MakeCall
+from .live_decoder import LiveDecoder
+from .parts import DECODER, TRANSFORMER, UNET, part_of
 from .picture import Picture
 
 _log = logging.getLogger(__name__)
+
+_NO_SD3 = "engines run SD3 in AUTOMATIC1111's WebUI, and not in this one"
 
 
 class Adapter:
@@ -36,7 +40,8 @@ class Adapter:
         self.lock = threading.RLock()
         self.picture: Picture | None = None
         self.live: WeakKeyDictionary[torch.nn.Module, LiveModel] = WeakKeyDictionary()
-        """The loaded UNet, and the ControlNets that have run beside it."""
+        """The loaded UNet and VAE decoder, and the ControlNets that have run beside them."""
+        self.is_sampling = False
         self._is_enabled = False
         self._step_is_unreported = False
         self._given_up: WeakKeyDictionary[torch.nn.Module, str] = WeakKeyDictionary()
@@ -91,20 +96,18 @@ class Adapter:
             self._report_a_step_that_passed_us()
             for live in self.live.values():
                 live.end_pass()
-                if self.host.offloads_after_a_pass():
-                    live.binding.leave_the_gpu()
 
     def may_serve(self, unet: torch.nn.Module) -> bool:
         """False if it is plain already that PyTorch must run the UNet's next call."""
         with self.lock:
-            if unet is not self.host.loaded_unet() or self._choice(unet) is None:
+            if unet is not self.host.loaded_unet() or self.choice(unet) is None:
                 return False
 
             def look(live: LiveModel) -> Refusal | None:
                 reason = None if live.is_likely_clear() else live.obstacle()
                 return Refusal(reason) if reason else None
 
-            if refusal := self._attempt(unet, look):
+            if refusal := self.attempt(unet, look):
                 self._step_is_unreported = False
                 self._report(refusal)
             return refusal is None
@@ -115,7 +118,7 @@ class Adapter:
         """The engine's result, or None when PyTorch must run. `objection` is a reason for the latter."""
         # Other UNets come by as well: the LDSR upscaler's, and one that probes SD 2 checkpoints.
         with self.lock:
-            if unet is not self.host.loaded_unet() or (choice := self._choice(unet)) is None:
+            if unet is not self.host.loaded_unet() or (choice := self.choice(unet)) is None:
                 return None
             self._step_is_unreported = False
             outputs = self._serve(unet, make_call, choice, objection)
@@ -141,7 +144,7 @@ class Adapter:
             return call.with_hint(architecture, encoded)
 
         with self.lock:
-            if (choice := self._choice(controlnet)) is None:
+            if (choice := self.choice(controlnet)) is None:
                 return None
             objection = None
             if getattr(controlnet, "control_add_embedding", None) is not None:
@@ -152,16 +155,19 @@ class Adapter:
 
     def live_for(self, module: torch.nn.Module) -> LiveModel:
         if module not in self.live:
+            part = part_of(module)
+            if part is TRANSFORMER and not self.host.runs_sd3_on_engines:
+                raise EngineError(f"Nothing was exported, because {_NO_SD3}.")
             checkpoint = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
             name = getattr(checkpoint, "name_for_extra", None) if module is self.host.loaded_unet() else None
-            live = self.live[module] = LiveModel(module, self.host, self.store, name)
-            if has_own_memory(self.host.device):
-                # Whoever runs the module on PyTorch, by whatever forward, starts with this layer.
-                layer = module.get_submodule("time_embed.0")
+            kind = LiveDecoder if part is DECODER else LiveModel
+            live = self.live[module] = kind(module, self.host, self.store, name)
+            if part.first_layer and has_own_memory(self.host.device):
+                layer = module.get_submodule(part.first_layer)
                 self._hooks.append(layer.register_forward_pre_hook(lambda *_: self._give_way(live)))
         return self.live[module]
 
-    def _choice(self, module: torch.nn.Module) -> Choice | None:
+    def choice(self, module: torch.nn.Module) -> Choice | None:
         if not self._is_enabled or (module in self.live and self.live[module].is_being_checked):
             return None
         return dropdown.current_choice(self.host.precision())
@@ -174,14 +180,15 @@ class Adapter:
         if objection:
             self._report(Refusal(objection))
             return None
-        outcome = self._attempt(module, lambda live: live.serve(make_call, choice))
+        outcome = self.attempt(module, lambda live: live.serve(make_call, choice))
         assert outcome is not None
         self._report(outcome)
         return outcome.outputs if isinstance(outcome, Served) else None
 
-    def _attempt(
+    def attempt(
         self, module: torch.nn.Module, work: Callable[[LiveModel], Served | Refusal | None]
     ) -> Served | Refusal | None:
+        """A failure becomes a refusal, which stands until the next pass."""
         if module in self._given_up:
             return Refusal(self._given_up[module])
         try:
@@ -207,12 +214,14 @@ class Adapter:
                 self._given_up[live.module] = self._refusal or self.host.audit.replaced_forward(live.module)
 
     def _report_a_step_that_passed_us(self) -> None:
-        """As SD3's do, and those of an extension that runs the UNet's blocks by itself."""
+        """As those of other families do, and of an extension that runs the UNet's blocks by itself."""
         was_unreported, self._step_is_unreported = self._step_is_unreported, False
         if was_unreported and dropdown.is_switched_on():
             unet = self.host.loaded_unet()
-            if unet is None or not hasattr(unet, "input_blocks"):
+            if unet is None or part_of(unet) not in (UNET, TRANSFORMER):
                 self._report(Refusal("there are no engines for this family of models"))
+            elif part_of(unet) is TRANSFORMER and not self.host.runs_sd3_on_engines:
+                self._report(Refusal(_NO_SD3))
             else:
                 if unet not in self._given_up:
                     self._given_up[unet] = self.host.audit.replaced_forward(unet)
@@ -220,9 +229,5 @@ class Adapter:
 
     def _report(self, outcome: Served | Refusal) -> None:
         self._refusal = outcome.reason if isinstance(outcome, Refusal) else None
-        if self.picture is None:
-            return
-        if isinstance(outcome, Served):
-            self.picture.ran_on(outcome.engine)
-        else:
-            self.picture.fell_back(outcome.reason)
+        if self.picture is not None:
+            self.picture.note(outcome)

@@ -1,15 +1,19 @@
 """Connects an adapter to what every WebUI has: its callbacks, samplers, tabs, routes and settings."""
 
+import contextlib
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from fastapi import FastAPI
 from modules import script_callbacks, sd_samplers_common, sd_unet, shared
 
 from ..._routes import make_router
 from . import dropdown, grid
 from .adapter import Adapter
+from .decoding import Decoding
 from .service import WebUIService
 
 
@@ -30,9 +34,11 @@ def patch_in(adapter: Adapter) -> None:
     """Runs once."""
 
     def end_pass(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        was_sampling, adapter.is_sampling = adapter.is_sampling, True
         try:
             return original(*args, **kwargs)
         finally:
+            adapter.is_sampling = was_sampling
             adapter.after_pass()
 
     def hide_our_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -41,6 +47,23 @@ def patch_in(adapter: Adapter) -> None:
 
     wrap(sd_samplers_common.Sampler, "launch_sampling", end_pass)
     wrap(sd_unet, "get_unet_option", hide_our_options)
+
+
+def serve_decoders(decoding: Decoding, *class_names: str) -> None:
+    def forward(original: Callable[..., Any], decoder: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_plain = len(args) == 1 and not kwargs
+        picture = decoding.run(decoder, *args) if is_plain else None
+        return original(decoder, *args, **kwargs) if picture is None else picture
+
+    for name in class_names:
+        wrap_if_present(f"{name}.forward", forward)
+
+
+def wrap_if_present(method: str, around: Callable[..., Any]) -> None:
+    """Takes the dotted name of a method that some releases of a host lack."""
+    module_name, class_name, name = method.rsplit(".", 2)
+    with contextlib.suppress(ImportError, AttributeError):
+        wrap(getattr(importlib.import_module(module_name), class_name), name, around)
 
 
 def release_before(adapter: Adapter, owner: object, name: str) -> None:

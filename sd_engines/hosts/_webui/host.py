@@ -8,17 +8,18 @@ from contextlib import AbstractContextManager
 import torch
 
 from ..._call import Outputs
-from ..._engine import Upsampling
+from ..._engine import Role, Upsampling
 from ..._precision import Precision
 from ..._unet.call import UNetCall
 from .audit import WebUIAudit
 
 
 class Host(ABC):
-    """Where a method takes a `module`, that is the UNet or a ControlNet."""
+    """A `module` is the UNet or a ControlNet. SD3's transformer counts as a UNet."""
 
     upsampling: Upsampling
     audit: WebUIAudit
+    runs_sd3_on_engines = False
 
     @property
     @abstractmethod
@@ -33,12 +34,16 @@ class Host(ABC):
         """It never starts loading one."""
 
     @abstractmethod
+    def loaded_decoder(self) -> torch.nn.Module | None:
+        """That of the VAE in use."""
+
+    @abstractmethod
     def load_selected(self) -> None:
         """Loads the selected checkpoint, and takes back what the last job left, such as its refiner."""
 
     @abstractmethod
-    def on_the_device(self) -> AbstractContextManager[object]:
-        """Has the loaded UNet where a job would, with the extra networks that are active."""
+    def on_the_device(self, role: Role) -> AbstractContextManager[object]:
+        """Has the loaded UNet or VAE where a job would, with the extra networks that are active."""
 
     @abstractmethod
     def run(self, module: torch.nn.Module, call: UNetCall) -> Outputs:
@@ -52,8 +57,12 @@ class Host(ABC):
         """Keeps the host from rounding what `run` computes."""
         return contextlib.nullcontext()
 
+    def decoder_casts(self) -> AbstractContextManager[object]:
+        """Those that a job decodes under."""
+        return contextlib.nullcontext()
+
     def obstacle(self) -> str | None:
-        """Why no engine may run, whatever the module's layers look like. It is asked at every call."""
+        """Why no step may run on an engine, whatever the layers look like. It is asked at every call."""
         return None
 
     def wanted_loras(self) -> Hashable:

@@ -1,4 +1,4 @@
-"""A WebUI's loaded UNet or ControlNet, kept in step with an engine's view of it."""
+"""A WebUI's loaded UNet, ControlNet or VAE decoder, kept in step with an engine's view of it."""
 
 import contextlib
 import weakref
@@ -11,22 +11,22 @@ from ..._binding import Binding
 from ..._call import Outputs
 from ..._check import Unchecked
 from ..._dispatch import Choice, Dispatcher, Served
-from ..._engine import Role, Upsampling
+from ..._engine import Upsampling
 from ..._errors import EngineError, one_line
 from ..._machine import has_own_memory, torch_memory_errors, with_index
 from ..._model import Model
-from ..._parking import Parking
 from ..._precision import Precision
 from ..._reference import Reference
 from ..._router import Refusal
 from ..._store import Store
 from ..._unet.call import PictureDenoiser, UNetCall
-from ..._unet.reading import read_module
 from ..._weights.lazy import Weights
 from .._hints import Hints, taken_as_encoded
 from .._report import as_reason
 from .._watch import LayerWatch, WeightWatch
 from .host import Host
+from .parking import OwnersParking
+from .parts import UNET, part_of, tensors_of
 
 MakeCall = Callable[[PictureDenoiser], UNetCall]
 
@@ -46,15 +46,17 @@ class LiveModel:
         self._host = host
         self.is_being_checked = False
         self.hints = Hints()
-        model = read_module(module, name)
-        upsampling = Upsampling.CROP_FIRST if model.architecture.role is Role.CONTROLNET else host.upsampling
-        self._parking = Parking(host.device, self._moving_weights)
+        self.part = part_of(module)
+        model = self.part.read(module, name)
+        upsampling = host.upsampling if self.part is UNET else Upsampling.CROP_FIRST
+        self._parking = OwnersParking(host.device, self._moving_weights)
+        self._parking.tensors = list(tensors_of(module).values())
         self.binding = Binding(model, host.device, "auto", upsampling, self._reference, self._parking)
         self.dispatcher = Dispatcher(self.binding, store)
         self._layers: LayerWatch | None = None
         self._layer_obstacle: str | None = None
         self._loras: Hashable = None
-        self._weights: WeightWatch | None = WeightWatch(model.weights.values())
+        self._weights: WeightWatch | None = WeightWatch(self._parking.tensors)
         self._is_new_job = True
         self._changes_in_job = 0
         self._is_on_device = False
@@ -72,6 +74,10 @@ class LiveModel:
         assert isinstance(architecture, PictureDenoiser)
         return architecture
 
+    def precision(self) -> Precision:
+        """That in which the host computes with it."""
+        return self._host.precision()
+
     def begin_job(self) -> None:
         self.dispatcher.begin_job()
         self._is_new_job, self._changes_in_job = True, 0
@@ -81,6 +87,8 @@ class LiveModel:
     def end_pass(self) -> None:
         self.hints.clear()
         self.binding.trim()
+        if self._host.offloads_after_a_pass():
+            self.let_go()  # a move replaces buffers, and leaves views behind
 
     def let_go(self) -> None:
         """The host is about to replace parameters, and the old ones must not stay on the GPU for our sake."""
@@ -92,6 +100,7 @@ class LiveModel:
         self.binding.set_weights(Model(model.architecture, Weights({}, nothing.__getitem__), model.name))
         self.dispatcher.begin_job()
         self._layers = self._weights = None
+        self._parking.tensors = []
         self._was_clear = False
 
     def serve(self, make_call: MakeCall, choice: Choice) -> Served | Refusal:
@@ -111,11 +120,12 @@ class LiveModel:
 
     def obstacle(self) -> str | None:
         """Why no engine may run now. When there is no such reason, the engine has the wanted weights."""
-        if reason := self._host.obstacle():
+        if reason := self._host_obstacle():
             return reason
         if self._layers_changed():
             self._loras, self._layer_obstacle = self._host.wanted_loras(), self._audit()
-            self._layers = LayerWatch(self.module, self._host.audit.tables(self.module))
+            tables = [*self._host.audit.tables(self.module), self.module._buffers]
+            self._layers = LayerWatch(self.module, tables)
         if self._layer_obstacle:
             return self._layer_obstacle
 
@@ -124,15 +134,18 @@ class LiveModel:
         if weights.changed() or (self._is_new_job and weights.changed_quietly()):
             self._take_weights(self.binding.model)
         elif self._is_new_job:
-            self._is_on_device = self._are_on_device(self.binding.model.weights.values())
+            self._is_on_device = self._are_on_device(self._parking.tensors)
         self._is_new_job = False
         return None if self._is_on_device else _OFF_THE_DEVICE
+
+    def _host_obstacle(self) -> str | None:
+        return self._host.obstacle()
 
     def _layers_changed(self) -> bool:
         return self._layers is None or self._loras != self._host.wanted_loras() or self._layers.changed()
 
     def _look_for_changes(self) -> None:
-        if self._host.obstacle() or self._layers_changed() or not self._weights or self._weights.changed():
+        if self._host_obstacle() or self._layers_changed() or not self._weights or self._weights.changed():
             raise _Changed
 
     @contextlib.contextmanager
@@ -140,10 +153,10 @@ class LiveModel:
         """Our own moves are no news to the watch, and must not hide anyone else's."""
         is_news = not self._weights or self._weights.changed() or self._weights.changed_quietly()
         # A parameter that was made in inference mode stops working if it gets data from outside it.
-        with torch.inference_mode(any(x.is_inference() for x in self.binding.model.weights.values())):
+        with torch.inference_mode(any(x.is_inference() for x in self._parking.tensors)):
             yield
         if not is_news:
-            self._weights = WeightWatch(self.binding.model.weights.values())
+            self._weights = WeightWatch(self._parking.tensors)
 
     def _audit(self) -> str | None:
         module, known = self.module, self.binding.model
@@ -156,40 +169,46 @@ class LiveModel:
             self.binding.give_way()
             self._host.merge_loras(layers)
         try:
-            model = read_module(module, known.name)
+            model = self.part.read(module, known.name)
         except EngineError as error:
             return as_reason(error)
         if model.architecture != known.architecture:
             return "the model's layers have changed since it was loaded"
-        if layers or not self._weights or not self._weights.covers(model.weights.values()):
+        if layers or not self._weights or not self._weights.covers(tensors_of(module).values()):
             self._take_weights(model)
         return None
 
     def _take_weights(self, model: Model) -> None:
         self.binding.set_weights(model)
         self.hints.clear()
-        self._weights = WeightWatch(model.weights.values())
-        self._is_on_device = self._are_on_device(model.weights.values())
+        tensors = self._parking.tensors = list(tensors_of(self.module).values())
+        self._weights = WeightWatch(tensors)
+        self._is_on_device = self._are_on_device(tensors)
         self._changes_in_job += not self._is_new_job
 
     def _are_on_device(self, tensors: Iterable[torch.Tensor]) -> bool:
         return all(with_index(x.device) == self.binding.device or self._parking.holds(x) for x in tensors)
 
-    def _reference(self, model: Model, _device: torch.device, _precision: Precision) -> Reference:
+    def _reference(self, _model: Model, _device: torch.device, _precision: Precision) -> Reference:
         if reason := self.obstacle():
             raise Unchecked(reason)
-        host, module = self._host, self.module
 
         def run(call: Any) -> Outputs:
             with self._on_pytorch():
-                return host.run_as_in_a_job(module, call)
+                return self._run_as_in_a_job(call)
 
         def run_widened(call: Any) -> Outputs:
-            with self._on_pytorch(), host.in_fp32(module):
-                return host.run(module, call)
+            with self._on_pytorch():
+                return self._run_widened(call)
 
-        name = "ControlNet" if model.architecture.role is Role.CONTROLNET else "UNet"
-        return Reference(f"the WebUI's {name}", host.precision().dtype, run, run_widened)
+        return Reference(f"the WebUI's {self.part.noun}", self.precision().dtype, run, run_widened)
+
+    def _run_as_in_a_job(self, call: Any) -> Outputs:
+        return self._host.run_as_in_a_job(self.module, call)
+
+    def _run_widened(self, call: Any) -> Outputs:
+        with self._host.in_fp32(self.module):
+            return self._host.run(self.module, call)
 
     @contextlib.contextmanager
     def _on_pytorch(self) -> Iterator[None]:

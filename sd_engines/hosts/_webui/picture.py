@@ -3,8 +3,9 @@
 import weakref
 from typing import Any
 
-from ..._engine import Engine
-from .._report import INFOTEXT_FIELDS, Report
+from ..._dispatch import Served
+from ..._router import Refusal
+from .._report import Report
 
 _NOTE_PREFIX = "SD Engines: "
 
@@ -13,7 +14,8 @@ class Picture:
     """One batch of one job, with its hires pass."""
 
     def __init__(self, job: Any) -> None:
-        self.report = Report()
+        self._report = Report()
+        self._decoder_report = Report(("VAE engine", "VAE engine fallback"))
         self._job = weakref.ref(job)
         self._iteration = job.iteration
         self._write()  # scripts reuse a job, or copy it with the fields of its last picture
@@ -21,23 +23,29 @@ class Picture:
     def continues_in(self, job: Any) -> bool:
         return job.iteration == self._iteration and getattr(job, "is_hr_pass", False) and self._job() is job
 
-    def ran_on(self, engine: Engine) -> None:
-        if engine.id not in self.report.engines:
-            self.report.engines[engine.id] = engine
+    def note(self, outcome: Served | Refusal) -> None:
+        if self._report.add(outcome):
             self._write()
 
-    def fell_back(self, reason: str) -> None:
-        if reason not in self.report.reasons:
-            self.report.reasons.append(reason)
+    def note_decoder(self, outcome: Served | Refusal) -> None:
+        if self._decoder_report.add(outcome):
             self._write()
+
+    def summary(self) -> str | None:
+        """Sentences that lack their first subject and their last full stop. None if engines are off."""
+        if not self._report.infotext():
+            return None
+        decoder = f". Its VAE {self._decoder_report.summary()}" if self._decoder_report.infotext() else ""
+        return self._report.summary() + decoder
 
     def _write(self) -> None:
         if (job := self._job()) is None:
             return
-        for name in INFOTEXT_FIELDS:
-            job.extra_generation_params.pop(name, None)
+        for report in (self._report, self._decoder_report):
+            for name in report.field_names:
+                job.extra_generation_params.pop(name, None)
+            job.extra_generation_params.update(report.infotext())
         for note in [note for note in job.comments if note.startswith(_NOTE_PREFIX)]:
             del job.comments[note]
-        if fields := self.report.infotext():
-            job.extra_generation_params.update(fields)
-            job.comment(f"{_NOTE_PREFIX}{self.report.summary()}.")
+        if summary := self.summary():
+            job.comment(f"{_NOTE_PREFIX}{summary}.")

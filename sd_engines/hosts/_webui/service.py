@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from modules import call_queue, extra_networks, processing, sd_models
 
+from ..._architecture import Architecture
 from ..._bench.measure import Result, race
 from ..._binding import Binding
 from ..._check import Unchecked
@@ -15,11 +16,14 @@ from ..._engine import Engine, Role
 from ..._errors import EngineError, one_line
 from ..._export import Request, export, rebuild
 from ..._layouts import random_model
+from ..._presets import Preset
 from ..._progress import Progress
 from ..._reference import Reference
 from ..._unet.architecture import UNetArchitecture
 from . import dropdown
 from .adapter import Adapter
+from .live import LiveModel
+from .parts import DECODER, part_of
 
 
 class WebUIService:
@@ -33,27 +37,31 @@ class WebUIService:
         return self._host.device
 
     def export(self, request: Request, progress: Progress) -> Engine:
-        with self._turn(progress, request.loras) as unet:
-            request = replace(request, precision=request.precision or self._host.precision())
-            binding = self._controlnets(unet)[0] if request.controlnet else unet
+        with self._turn(progress, request.role, request.loras) as (live, loras):
+            binding = self._controlnets(live.binding)[0] if request.role is Role.CONTROLNET else live.binding
+            label = f"{binding.model.name} {loras}" if loras else None
+            request = replace(request, precision=request.precision or live.precision(), label=label)
+            if request.role is Role.VAE_DECODER and self.is_xl():
+                request = replace(request, preset=_at_xl_sizes(request.preset, binding.model.architecture))
             engine = export(binding, self.store, request, progress)
         dropdown.refresh()
         return engine
 
     def rebuild(self, engine_id: str, progress: Progress) -> Engine:
         old = self.store.get(engine_id)
-        key, baked_from = (
-            (old.recipe.architecture, old.baked_from) if isinstance(old, Engine) else (None, None)
-        )
-        with self._turn(progress, _tags_in(baked_from or "")) as unet:
-            binding = next((x for x in self._controlnets(unet) if x.model.architecture.key == key), unet)
+        role, baked_from = (old.role, old.baked_from) if isinstance(old, Engine) else (Role.DENOISER, None)
+        with self._turn(progress, role, _tags_in(baked_from or "")) as (live, _):
+            binding = live.binding
+            if isinstance(old, Engine) and role is Role.CONTROLNET:
+                by_key = {x.model.architecture.key: x for x in self._controlnets(binding)[::-1]}
+                binding = by_key.get(old.recipe.architecture, binding)
             engine = rebuild(binding, self.store, engine_id, progress)
         dropdown.refresh(removed_id=None if self.store.find(engine_id) else engine_id)
         return engine
 
     def bench(self, progress: Progress) -> Result:
-        with self._turn(progress) as unet:
-            return race(unet, progress, precision=self._host.precision())
+        with self._turn(progress) as (live, _):
+            return race(live.binding, progress, precision=self._host.precision())
 
     def remove(self, engine_id: str) -> None:
         with self._adapter.lock:
@@ -63,7 +71,7 @@ class WebUIService:
         dropdown.refresh(removed_id=engine_id)
 
     def is_xl(self) -> bool:
-        return bool(getattr(sd_models.model_data.sd_model, "is_sdxl", False))
+        return any(getattr(sd_models.model_data.sd_model, mark, False) for mark in ("is_sdxl", "is_sd3"))
 
     def is_switched_on(self) -> bool:
         return dropdown.is_switched_on()
@@ -74,23 +82,28 @@ class WebUIService:
     def last_picture(self) -> str | None:
         if (picture := self._adapter.picture) is None:
             return None
-        if not picture.report.infotext():
+        if (summary := picture.summary()) is None:
             return 'The last picture ran without an engine, as the "SD Unet" setting asked.'
-        return f"The last picture {picture.report.summary()}."
+        return f"The last picture {summary}."
 
     @contextlib.contextmanager
-    def _turn(self, progress: Progress, loras: str = "") -> Iterator[Binding]:
-        """The selected checkpoint with just these LoRAs, once the jobs ahead in the queue are done."""
+    def _turn(
+        self, progress: Progress, role: Role = Role.DENOISER, loras: str = ""
+    ) -> Iterator[tuple[LiveModel, str]]:
+        """The selected checkpoint's VAE decoder or else its UNet, once the jobs ahead in the queue are done.
+
+        It has just these LoRAs, and any that a setting adds. The text beside it names them all.
+        """
         adapter = self._adapter
         if problem := self.problem():
             raise EngineError(problem)
         progress.report(0, "Waiting for the WebUI's current job")
         with call_queue.queue_lock:
             progress.report(0.05, "Reading the checkpoint")
-            unet = self._selected_unet()
+            module = self._selected(role)
             loras, names = _activate(loras)
-            with adapter.lock, self._host.on_the_device():
-                live = adapter.live_for(unet)
+            with adapter.lock, self._host.on_the_device(role):
+                live = adapter.live_for(module)
                 for each in adapter.live.values():
                     each.begin_job()
                 obstacle = live.obstacle()  # it also has the host merge them
@@ -98,19 +111,16 @@ class WebUIService:
                     raise EngineError(
                         f"The LoRAs cannot be baked in, because {fault}. Check them in a prompt first."
                     )
-                name = live.binding.model.name
-                live.binding.model = replace(live.binding.model, name=f"{name} {loras}" if loras else name)
                 try:
-                    yield live.binding
+                    yield live, loras
                 except BaseException:
                     adapter.release()
                     raise
-                live.binding.model = replace(live.binding.model, name=name)
                 for each in adapter.live.values():
                     each.begin_job()
                 adapter.after_pass()
 
-    def _selected_unet(self) -> torch.nn.Module:
+    def _selected(self, role: Role) -> torch.nn.Module:
         try:
             self._host.load_selected()
         except Exception as error:
@@ -122,7 +132,11 @@ class WebUIService:
             raise EngineError(
                 "No checkpoint is loaded. Select one at the top of the page, then export again."
             )
-        return unet
+        if role is not Role.VAE_DECODER:
+            return unet
+        if (decoder := self._host.loaded_decoder()) is None or part_of(decoder) is not DECODER:
+            raise EngineError("There are no engines for this checkpoint's kind of VAE. Select another one.")
+        return decoder
 
     def _controlnets(self, unet: Binding) -> list[Binding]:
         """Those that have run, and the usual one for this UNet. One that has no engine yet comes first."""
@@ -130,11 +144,20 @@ class WebUIService:
         exported = {engine.recipe.architecture for engine in self.store.engines()}
         used = [binding for binding in bindings if binding.model.architecture.role is Role.CONTROLNET][::-1]
         if not isinstance(unet.model.architecture, UNetArchitecture):
-            return used
+            family = unet.model.architecture.family
+            raise EngineError(f"There are no engines for {family}'s ControlNets. Select another checkpoint.")
         usual = Binding(
             random_model(unet.model.architecture.controlnet()), self.device, reference_for=_none_yet
         )
         return [*sorted(used, key=lambda binding: binding.model.architecture.key in exported), usual]
+
+
+def _at_xl_sizes(preset: Preset, decoder: Architecture) -> Preset:
+    """SDXL's decoder has the layers of SD 1.x's, so only the checkpoint tells which sizes are wanted."""
+    if preset.xl_profile is None:
+        return preset
+    assert decoder.usual_limit_px
+    return Preset(preset.name, preset.xl_profile.capped(decoder.usual_limit_px))
 
 
 def _none_yet(*_: object) -> Reference:

@@ -10,6 +10,8 @@ from types import ModuleType, SimpleNamespace
 import torch
 
 from sd_engines._unet.diffusers_format import checkpoint_names
+from tests.hosts.standin import sd3
+from tests.hosts.standin.layers import mount
 from tests.hosts.standin.networks import Networks
 
 
@@ -42,6 +44,8 @@ class Options(SimpleNamespace):
 
 
 class Host:
+    vae_module = "ldm.modules.diffusionmodules.model"
+
     def __init__(self, folder, monkeypatch):
         self.callbacks = Callbacks()
         self.opts = Options(sd_unet="Engines (always)")
@@ -55,6 +59,7 @@ class Host:
 
         self.unet_class = self._unet_module("ldm").UNetModel
         self._unet_module("sgm")
+        self._other_model_classes()
         self.networks = Networks(self.loras)
         self._module("networks", **self.networks.members())
         self.modules = self._module("modules", **self._webui_modules(folder))
@@ -73,20 +78,33 @@ class Host:
         self.modules.sd_models.send_model_to_trash(self.model_data.sd_model)
         unet = self.unet_class()
         for name, theirs in checkpoint_names(reference.state_dict()).items():
-            *parents, leaf, _ = name.split(".")
-            node = unet
-            for parent in parents:
-                if not hasattr(node, parent):
-                    node.add_module(parent, torch.nn.Module())
-                node = getattr(node, parent)
-            node.add_module(leaf, reference.get_submodule(theirs.rpartition(".")[0]))
-            getattr(node, leaf).network_layer_name = f"diffusion_model.{name.rpartition('.')[0]}"
-            if leaf == "to_q":
-                node.heads = reference.config.attention_head_dim
+            place, layer = name.rpartition(".")[0], reference.get_submodule(theirs.rpartition(".")[0])
+            parent = mount(unet, place, layer)
+            layer.network_layer_name = f"diffusion_model.{place}"
+            if place.endswith("to_q"):
+                parent.heads = reference.config.attention_head_dim
         unet.run = lambda *arguments: reference(*arguments).sample
-        self.model_data.sd_model = SimpleNamespace(model=SimpleNamespace(diffusion_model=unet), lowvram=False)
-        self.callbacks.fire("on_model_loaded", self.model_data.sd_model)
-        return unet
+        return self._select(unet)
+
+    def load_sd3(self, reference):
+        transformer = self._transformer_class()
+        sd3.fill(transformer, reference)
+        return self._select(transformer, is_sd3=True)
+
+    def load_decoder(self, reference):
+        """Gives the loaded checkpoint a VAE with the layers of a diffusers decoder."""
+        self.decoder = self._decoder_class()
+        for name in reference.state_dict():
+            place = name.rpartition(".")[0]
+            mount(self.decoder, place, reference.get_submodule(place))
+        self.decoder.run = reference.forward
+        self.model_data.sd_model.first_stage_model = SimpleNamespace(decoder=self.decoder)
+
+    def _select(self, denoiser, **marks):
+        model = SimpleNamespace(model=SimpleNamespace(diffusion_model=denoiser), lowvram=False, **marks)
+        self.model_data.sd_model = model
+        self.callbacks.fire("on_model_loaded", model)
+        return denoiser
 
     @torch.no_grad()
     def sample(self, steps, job=None):
@@ -95,9 +113,9 @@ class Host:
         return job, sampler.launch_sampling(lambda: [self._step(job, *step) for step in enumerate(steps)])
 
     def _step(self, job, index, arguments):
-        latent, timesteps, context, _ = arguments
+        latent, timesteps, context, y = arguments
         self.callbacks.fire("on_cfg_denoiser", SimpleNamespace(denoiser=SimpleNamespace(p=job, step=index)))
-        return self.model_data.sd_model.model.diffusion_model(latent, timesteps, context=context)
+        return self.model_data.sd_model.model.diffusion_model(latent, timesteps, context=context, y=y)
 
     def _list_unets(self):
         self.options.clear()
@@ -114,6 +132,23 @@ class Host:
         self._module(name.rpartition(".")[0], openaimodel=module)
         self._module(package)
         return module
+
+    def _other_model_classes(self):
+        def decode(decoder, z):
+            self.pytorch_calls += 1
+            return decoder.run(z)
+
+        def transform(transformer, x, t, y=None, context=None):
+            self.pytorch_calls += 1
+            return sd3.run(transformer, x, t, y, context)
+
+        def model_class(module, name, forward):
+            made = type(name, (torch.nn.Module,), {"forward": forward, "__module__": module})
+            self._module(module, **{name: made})
+            return made
+
+        self._decoder_class = model_class(self.vae_module, "Decoder", decode)
+        self._transformer_class = model_class("modules.models.sd3.mmdit", "MMDiT", transform)
 
     def _webui_modules(self, folder):
         space = SimpleNamespace

@@ -20,6 +20,8 @@ class Objects(SimpleNamespace):
 
 
 class Forge(standin.Host):
+    vae_module = "backend.nn.vae"
+
     def load(self, reference):
         """As in Forge, its parameters are made in inference mode."""
         unet = super().load(reference)
@@ -33,6 +35,11 @@ class Forge(standin.Host):
         loaded.forge_objects = loaded.forge_objects_after_applying_lora = Objects(unet=self.patcher)
         unet.run = lambda *arguments, **residuals: reference(*arguments, **residuals).sample
         return unet
+
+    def load_decoder(self, reference):
+        super().load_decoder(reference)
+        loaded = self.model_data.sd_model
+        loaded.forge_objects.vae = SimpleNamespace(first_stage_model=loaded.first_stage_model, patcher=None)
 
     def replace(self, name, weight):
         layer, _, part = name.rpartition(".")
@@ -92,6 +99,7 @@ class Forge(standin.Host):
             "backend.patcher.base": {"ModelPatcher": ModelPatcher},
             "backend.patcher.controlnet": {"ControlBase": ControlBase},
             "backend.patcher.lora": {"LoraLoader": LoraLoader},
+            "backend.patcher.vae": {"VAE": type("VAE", (), {"decode_tiled_": lambda _, z: self.decoder(z)})},
             "backend.memory_management": {
                 "get_torch_device": lambda: torch.device("cpu"),
                 "load_models_gpu": lambda _models: None,

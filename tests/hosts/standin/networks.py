@@ -52,7 +52,10 @@ class Networks:
         vars(layer).setdefault("network_weights_backup", layer.weight.clone())
         layer.weight.copy_(layer.network_weights_backup)
         for lora in self.loaded:
-            # Like the WebUI, it takes a failure for a merge.
-            if layer.network_layer_name in lora.modules and not self.cannot_multiply(layer.weight):
-                layer.weight += lora.unet_multiplier * lora.modules[layer.network_layer_name]
+            for name in lora.modules.keys() & {
+                layer.network_layer_name,
+                f"{layer.network_layer_name}_q_proj",
+            }:
+                if not self.cannot_multiply(layer.weight):  # like the WebUI, it takes a failure for a merge
+                    layer.weight += lora.unet_multiplier * lora.modules[name]
         layer.network_current_names = wanted

@@ -24,16 +24,22 @@ def is_new(encoded):
     return "hints reused" if was_seen else "hints encoded"
 
 
+def model_of(outputs):
+    if len(outputs) > 1:
+        return "controlnet"
+    return "vae" if outputs[0].shape[1] == 3 else "unet"
+
+
 @functools.cache
 def inject():
-    from sd_engines.hosts._webui.hints import Hints
+    from sd_engines.hosts._hints import Hints
     from sd_engines.ort_backend._backend import OrtBackend
     from sd_engines.ort_backend._runner import OrtRunner
 
     count(OrtBackend, "build", lambda _: "builds")
     count(OrtRunner, "bind", lambda _: "binds")
     count(OrtRunner, "close", lambda _: "closes")
-    count(OrtRunner, "run", lambda outputs: "unet" if len(outputs) == 1 else "controlnet")
+    count(OrtRunner, "run", model_of)
     count(Hints, "encode", is_new)
 
 
