@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from ._progress import Progress
 
 _REDRAW_SECONDS = 0.25
+_BAR_COLUMNS = 12
 
 
 def print_json(data: object) -> None:
@@ -33,7 +34,7 @@ def shown_progress() -> Iterator[Progress]:
 
     def redraw() -> None:  # on a thread, since one step of the work can take minutes
         while not is_done.wait(_REDRAW_SECONDS):
-            _draw(progress.line())
+            _draw(f"{_bar(progress.fraction)} {progress.line()}")
 
     thread = threading.Thread(target=redraw, daemon=True)
     thread.start()
@@ -43,6 +44,10 @@ def shown_progress() -> Iterator[Progress]:
         is_done.set()
         thread.join()
         _draw("")
+
+
+def _bar(fraction: float) -> str:
+    return f"[{'#' * round(fraction * _BAR_COLUMNS):.<{_BAR_COLUMNS}}]"
 
 
 def _draw(line: str) -> None:

@@ -182,7 +182,7 @@ def test_a_terminal_gets_one_line_that_is_wiped_at_the_end(monkeypatch):
             return True
 
         def flush(self):
-            if re.search(r"42% +\d+:\d\d  Building", self.getvalue()):
+            if re.search(r"\[#{5}\.{7}\] +42% +\d+:\d\d  Building", self.getvalue()):
                 was_drawn.set()
 
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
