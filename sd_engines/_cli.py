@@ -11,7 +11,7 @@ from ._install import activate
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
-_BY_THEMSELVES = ("export",)
+_BY_THEMSELVES = ("export", "generate", "ui")
 """The commands that have a module of their own."""
 _DEVICE_HELP = "cpu, cuda or cuda:N (default: cuda where torch has it)"
 _MODEL_HELP = "a .safetensors checkpoint, or the folder of a diffusers pipeline or of one of its models"
@@ -88,13 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     ):
         weights.add_argument(f"--{flag}", dest="weights", action="store_const", const=mode, help=summary)
     export.set_defaults(weights="inputs")
-    export.add_argument(
-        "--lora",
-        dest="loras",
-        action="append",
-        metavar="FILE[:STRENGTH]",
-        help="with --bake, merge a LoRA first (default strength: 1); may be repeated",
-    )
+    _add_lora_flag(export, "with --bake, merge a LoRA first")
     _add_runtime_flags(export)
     place = export.add_mutually_exclusive_group()
     place.add_argument("--device", help=_DEVICE_HELP)
@@ -105,6 +99,15 @@ def _parser() -> argparse.ArgumentParser:
         help="build with TensorRT for a compute capability, such as 89, with no GPU here",
     )
     _add_store_flag(export)
+
+    generate = command("generate", "Draw pictures or a video on engines.")
+    _add_picture_flags(generate)
+    _add_pipeline_flags(generate)
+
+    ui = command("ui", "Serve the Engines tab and a panel that generates, without a WebUI.")
+    ui.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    ui.add_argument("--port", type=_port, metavar="N", help="(default: the first free one from 7860)")
+    _add_pipeline_flags(ui)
 
     _add_store_flag(command("list", "List the engines in a store."))
 
@@ -161,6 +164,52 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_picture_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt", metavar="TEXT", help="what to draw; the built-in model can do without")
+    add("--negative-prompt", default="", metavar="TEXT", help="what to steer away from")
+    add("--size", type=_size, metavar="WxH", help="pixels (default: the model's)")
+    add("--steps", type=_count, metavar="N", help="of denoising (default: the pipeline's)")
+    add("--guidance", type=float, metavar="SCALE", help="the CFG scale (default: the pipeline's)")
+    add("--seed", type=int, metavar="N", help="of the first picture; the others count up (default: random)")
+    add("--count", type=_count, default=1, metavar="N", help="pictures or videos (default: 1)")
+    add("--image", metavar="FILE", help="a picture to start from, or a video's first frame")
+    add("--strength", type=float, metavar="SHARE", help="how far to leave --image, up to 1 (default: 0.75)")
+    add("--frames", type=_count, metavar="N", help="of a video (default: 49)")
+    add("--fps", type=_count, metavar="N", help="a video's frames per second (default: 25)")
+    add("--out", default=".", metavar="PATH", help="a folder, or a new .png or .mp4 file (default: here)")
+    add("--compare", action="store_true", help="draw on PyTorch too; print the speed-up and the difference")
+
+
+def _add_pipeline_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        help="a .safetensors checkpoint, a diffusers pipeline's folder, or a hub name "
+        "(default: a small built-in model that draws shapes)",
+    )
+    parser.add_argument(
+        "--config",
+        metavar="DIR",
+        help="for a checkpoint, a pipeline's folder with its configs and tokenizers (default: from the hub)",
+    )
+    _add_lora_flag(parser, "apply a LoRA")
+    _add_runtime_flags(parser)
+    parser.add_argument("--device", help=_DEVICE_HELP)
+    _add_store_flag(parser)
+
+
+def _add_lora_flag(parser: argparse.ArgumentParser, summary: str) -> None:
+    parser.add_argument(
+        "--lora",
+        dest="loras",
+        action="append",
+        metavar="FILE[:STRENGTH]",
+        help=f"{summary} (default strength: 1); may be repeated",
+    )
+
+
 def _add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", default="auto", help="auto, trt (TensorRT) or ort (ONNX Runtime)")
     parser.add_argument(
@@ -175,6 +224,12 @@ def _add_store_flag(parser: argparse.ArgumentParser) -> None:
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a count; give a whole number from 1 up")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**16:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port; give a number from 1 to 65535")
     return int(text)
 
 

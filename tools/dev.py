@@ -1,6 +1,6 @@
 """Sets up `.venv` in this checkout, then runs one task in it. Needs nothing but Python 3.10 or later.
 
-python tools/dev.py demo          export an engine for a small built-in model, and race PyTorch
+python tools/dev.py demo [ARGS]   draw pictures into outputs/ on an engine, and compare with PyTorch
 python tools/dev.py test [ARGS]   run the tests; further arguments go to pytest
 python tools/dev.py lint          ruff on all code, mypy on the source
 """
@@ -40,7 +40,9 @@ def install(requirement: str) -> None:
 
 def demo(*arguments: str) -> None:
     install(".")
-    run("sd_engines", "bench", "--layout", "small", "--device", "cpu", "--contenders", "ort", *arguments)
+    # A named back end runs whatever its self-check measured, so the comparison is always with an engine.
+    on_an_engine = ("--device", "cpu", "--backend", "ort")
+    run("sd_engines", "generate", *on_an_engine, "--count", "5", "--out", "outputs", "--compare", *arguments)
 
 
 def test(*arguments: str) -> None:

@@ -1,0 +1,72 @@
+"""Where pictures go. No file is ever written over."""
+
+import itertools
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from .._errors import EngineError, one_line
+from .picture import Picture
+
+_MEDIA_SUFFIXES = (".png", ".mp4", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".webm", ".mov", ".mkv", ".avi")
+_STEM_LETTERS = 48
+
+
+class Destination:
+    def __init__(self, out: str, suffix: str, count: int) -> None:
+        """`out` is a file if it ends as one, and otherwise a folder. Raises now what saving would later."""
+        path = Path(os.path.expanduser(out))  # noqa: PTH111 (pathlib raises on odd names)
+        self._folder, self._suffix = path, suffix
+        self._stems: list[str] = []
+        try:
+            if path.suffix.lower() in _MEDIA_SUFFIXES and not path.is_dir():
+                self._name_files(path, count)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+        except OSError as error:
+            raise _unwritable(path, error) from error
+
+    def save(self, picture: Picture, index: int) -> Path:
+        """A name that is taken by now gets a number."""
+        data = picture.encoded()
+        words = "-".join(re.findall(r"\w+", picture.order.prompt.lower()))[:_STEM_LETTERS].rstrip("-")
+        stem = self._stems[index] if self._stems else f"{words or 'untitled'}-{picture.order.seed}"
+        numbers = itertools.count(2)
+        path = self._folder / f"{stem}{self._suffix}"
+        try:
+            while not _created(path, data):
+                path = self._folder / f"{stem}-{next(numbers)}{self._suffix}"
+        except OSError as error:
+            raise _unwritable(path, error) from error
+        return path
+
+    def _name_files(self, path: Path, count: int) -> None:
+        if path.suffix.lower() != self._suffix:
+            raise EngineError(
+                f"This model's results are {self._suffix} files, and --out is {path}. "
+                f"Use {path.with_suffix(self._suffix)}, or a folder."
+            )
+        self._folder, self._suffix = path.parent, path.suffix
+        self._stems = [path.stem] if count == 1 else [f"{path.stem}-{n + 1}" for n in range(count)]
+        for file in map(path.with_stem, self._stems):
+            if file.exists():
+                raise EngineError(f"{file} exists. Delete it, or give --out another name or a folder.")
+
+
+def _created(path: Path, data: bytes) -> bool:
+    try:
+        file = path.open("xb")
+    except FileExistsError:
+        return False
+    try:
+        with file:
+            file.write(data)
+    except BaseException:
+        path.unlink()
+        raise
+    return True
+
+
+def _unwritable(path: Path, error: OSError) -> EngineError:
+    return EngineError(f"Cannot write to {path}: {error.strerror or one_line(error)}. Give another --out.")

@@ -1,0 +1,123 @@
+"""Serves the tab and the generate panel from a pipeline, where there is no WebUI."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from .._bench.measure import Result, race
+from .._binding import Binding
+from .._engine import Engine, Role
+from .._errors import EngineError
+from .._export import Request, export, rebuild
+from .._families import families_of
+from .._parking import Reordering
+from .._progress import Progress
+from .._reference import library_reference
+from ..hosts._diffusers.audit import PipelineAudit
+from ..hosts._diffusers.live import Snapshot
+from .order import Wish, usual_order
+from .picture import Picture
+from .studio import Studio
+
+
+class PipelineService:
+    def __init__(self, studio: Studio) -> None:
+        self._studio, self._setup = studio, studio.setup
+        self.store, self.source = studio.setup.store, studio.setup.source
+        self.usual_order = usual_order(self.source, studio.pipe)
+        self.lock = threading.Lock()
+        self._last_picture: str | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._setup.device
+
+    def generate(self, wish: Wish, progress: Progress) -> Picture:
+        (order,) = wish.orders(self.source, self._studio.pipe)
+        with self._turn(progress):
+            picture = self._studio.paint(order, progress)
+        self._last_picture = " ".join([f"The last picture had the seed {order.seed}.", *picture.account()])
+        return picture
+
+    def export(self, request: Request, progress: Progress) -> Engine:
+        if request.role is Role.CONTROLNET:
+            raise EngineError('This page runs no ControlNet. Export one with "sd-engines export FILE".')
+        if request.loras:
+            raise EngineError(
+                'The LoRAs that "sd-engines ui" was given with --lora are baked in, and no others. '
+                "Leave the box empty."
+            )
+        request = replace(request, precision=request.precision or self._setup.precision)
+        if request.backend == "auto":
+            request = replace(request, backend=self._setup.backend)
+        with self._binding(request.role, progress) as binding:
+            return export(binding, self.store, request, progress)
+
+    def rebuild(self, engine_id: str, progress: Progress) -> Engine:
+        old = self.store.get(engine_id)
+        role, key = (old.role, old.recipe.architecture) if isinstance(old, Engine) else (Role.DENOISER, None)
+        with self._binding(role, progress, key) as binding:
+            return rebuild(binding, self.store, engine_id, progress)
+
+    def bench(self, progress: Progress) -> Result:
+        with self._binding(Role.DENOISER, progress) as binding:
+            return race(binding, progress, precision=self._setup.precision)
+
+    def remove(self, engine_id: str) -> None:
+        with self.lock, self._studio.without_engines():
+            self.store.remove(engine_id)
+
+    def is_xl(self) -> bool:
+        return self.source.kind.is_xl
+
+    def is_switched_on(self) -> bool:
+        return True
+
+    def problem(self) -> str | None:
+        return None  # the command does not start without a back end
+
+    def last_picture(self) -> str | None:
+        return self._last_picture
+
+    @contextlib.contextmanager
+    def _turn(self, progress: Progress) -> Iterator[None]:
+        progress.report(0, "Waiting for the current job")
+        with self.lock:
+            progress.report(0.01, "Starting")
+            yield
+
+    @contextlib.contextmanager
+    def _binding(self, role: Role, progress: Progress, key: str | None = None) -> Iterator[Binding]:
+        """The pipeline's model of that role. Of several, the one whose architecture has the `key`."""
+        with self._turn(progress), self._studio.without_engines():
+            if not (bindings := list(self._bindings(role))):
+                raise EngineError(f"{self.source.name} has no {role.value}. Start with a model that has one.")
+            binding = next((each for each in bindings if each.model.architecture.key == key), bindings[0])
+            try:
+                yield binding
+            finally:
+                binding.unload()
+
+    def _bindings(self, role: Role) -> Iterator[Binding]:
+        for component in self._studio.pipe.components.values():
+            for family in families_of([type(component).__name__]):
+                if family.role is role:
+                    module, audit = (
+                        component.get_submodule(family.part),
+                        PipelineAudit(component, family.part),
+                    )
+                    yield self._bound(Snapshot(component, family, audit, module.forward, 1.0), module)
+
+    def _bound(self, snapshot: Snapshot, module: torch.nn.Module) -> Binding:
+        if snapshot.obstacle or snapshot.model is None:
+            raise EngineError(f"No engine can run this model, because {snapshot.obstacle}.")
+        name = " ".join([self.source.name, *(lora.tag for lora in self._setup.loras)])
+        return Binding(
+            replace(snapshot.model, name=name),
+            self.device,
+            reference_for=lambda model, *_: library_reference(model.architecture, module),
+            parking=Reordering(self.device, contextlib.nullcontext),
+        )

@@ -1,0 +1,119 @@
+"""A loaded, accelerated pipeline."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from .._backends import open_backends
+from .._engine import Role
+from .._errors import EngineError
+from .._extras import require_extra
+from .._machine import named_device
+from .._precision import Precision
+from .._progress import Progress
+from .._store import Store
+from .._terminal import shown_progress
+from ..hosts._diffusers.pipeline import accelerate, parts_of, restore
+from ..hosts._report import Report
+from .drawing import Pixels, draw
+from .loras import Lora, fuse
+from .narration import Narration
+from .order import Order
+from .picture import Picture
+from .source import Source
+
+_BEGUN = 0.01
+"""A job at 0 counts as one that still waits for its turn."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The flags that both commands have, checked before any weights are read."""
+
+    source: Source
+    loras: tuple[Lora, ...]
+    backend: str
+    precision: Precision | None
+    device: torch.device
+    store: Store
+
+    @classmethod
+    def parse(
+        cls,
+        model: str | None,
+        config: str | None,
+        loras: Sequence[str] | None,
+        backend: str,
+        precision: str,
+        device: str | None,
+        store: str | None,
+    ) -> "Setup":
+        chosen, place = Precision.parse(precision), named_device(device)
+        offered = dict.fromkeys(x for each in open_backends(backend, place) for x in each.precisions)
+        if chosen and chosen not in offered:
+            raise EngineError(f"No back end computes in {chosen} on {place}. Use {' or '.join(offered)}.")
+        files, source = tuple(map(Lora.parse, loras or ())), Source.find(model, config)
+        if source.kind.is_video:
+            require_extra("video", "av", "Writing MP4")
+        if chosen is None and source.kind.is_video and Precision.BF16 in offered:
+            chosen = Precision.BF16  # LTX-Video was trained in it, and T5 overflows fp16
+        (engines := Store(store)).entries()  # a pipeline would go on without a store that it cannot read
+        return cls(source, files, backend, chosen, place, engines)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the PyTorch modules."""
+        return torch.float32 if self.device.type == "cpu" else (self.precision or Precision.FP16).dtype
+
+
+class Studio:
+    """Not thread-safe."""
+
+    def __init__(self, setup: Setup) -> None:
+        """Shows its progress on the terminal."""
+        self.setup = setup
+        self._narration = Narration()
+        source = setup.source.downloaded()  # under the hub's own progress bars
+        for library in (diffusers, transformers):
+            library.utils.logging.disable_progress_bar()  # they would write over ours
+        with shown_progress() as progress:
+            progress.report(0, f"Loading {source.name}")
+            self.pipe = source.load(setup.device, setup.dtype)
+            fuse(self.pipe, setup.loras)
+        self._accelerate()
+
+    def paint(self, order: Order, progress: Progress) -> Picture:
+        parts = sorted(parts_of(self.pipe), key=lambda part: part.role is not Role.DENOISER)
+        reports = {part.role: Report() for part in parts}
+        for part in parts:
+            part.report = reports[part.role]
+        with self._narration.into(progress):
+            pixels = self.draw_with(self.pipe, order, progress)
+        sampler = type(self.pipe.scheduler).__name__.removesuffix("Scheduler").removesuffix("Discrete")
+        ran = {role: report for role, report in reports.items() if report.infotext()}
+        return Picture(order, pixels, self.setup.source.name, sampler, self.setup.loras, ran)
+
+    def draw_with(self, pipe: Any, order: Order, progress: Progress) -> Pixels:
+        def on_step(done: int, steps: int) -> None:
+            progress.report(done / (steps + 1), "Denoising" if done < steps else "Decoding")
+
+        progress.report(_BEGUN, "Denoising")
+        return draw(pipe, self.setup.source.kind, order, on_step)
+
+    @contextlib.contextmanager
+    def without_engines(self) -> Iterator[None]:
+        """Afterwards, every part looks at the store afresh."""
+        restore(self.pipe)
+        try:
+            yield
+        finally:
+            self._accelerate()
+
+    def _accelerate(self) -> None:
+        setup = self.setup
+        accelerate(self.pipe, setup.backend, setup.store.root, str(setup.precision or "auto"))
