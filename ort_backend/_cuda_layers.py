@@ -135,11 +135,6 @@ class CudaLayers(CommonLayers):
             parts += graph.op_with_outputs(width // part, "Split", image, axis=3) if width > part else [image]
         return graph.op("Concat", *parts, axis=3)
 
-    def crop(self, image: Value, like: Value) -> Value:
-        graph = self.graph
-        size = graph.op("Shape", like, start=1, end=3)
-        return graph.op("Slice", image, graph.ints(0, 0), size, graph.ints(1, 2))
-
     def add(self, a: Value, b: Value) -> Value:
         # An earlier output has other readers, which need its bias added anyway.
         latest = next((x for x in reversed(self._biased) if x in (a, b)), None)
@@ -148,9 +143,6 @@ class CudaLayers(CommonLayers):
         (product, bias, channels), other = self._biased[latest], b if latest == a else a
         total = self._fused("BiasAdd", self.tokens(product, channels), bias, self.tokens(other, channels))
         return self.reshape_like(total, product)
-
-    def add_control(self, x: Value, residual: Value) -> Value:
-        return super().add(x, self.image_from("NCHW", residual))
 
     def reshape_like(self, x: Value, like: Value) -> Value:
         reshaped = super().reshape_like(x, like)

@@ -27,6 +27,7 @@ _MOST_SESSIONS = 4
 class CudaRunner:
     def __init__(self, path: Path, provider: Provider, is_tuned: bool) -> None:
         self._file = GraphFile(path, provider)
+        self.ports = self._file.ports
         self._is_tuned = is_tuned
         with runtime_errors("load the engine"):
             self._stream = Stream(provider.device)
@@ -50,7 +51,8 @@ class CudaRunner:
         with runtime_errors("run the engine"):
             try:
                 self._follow(self._weights)
-                return self._session_for(lead_shape(inputs)).run(inputs, self._weights.tensors())
+                session = self._session_for(lead_shape(inputs))
+                return session.run(self.ports.completed(inputs), self._weights.tensors())
             except Exception:
                 self.trim()  # so that a smaller batch, or PyTorch, finds room
                 raise

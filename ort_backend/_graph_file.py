@@ -10,13 +10,15 @@ import onnxruntime
 import torch
 
 from .._graphs.baking import with_constants
+from .._graphs.builder import GraphBuilder
 from .._graphs.device_weights import DeviceWeights
-from .._graphs.ports import Port, Ports, Tensors
-from .._graphs.weight_inputs import WeightInput
+from .._graphs.ports import Ports, Tensors
 from .._machine import require_room
+from .._precision import Precision
 from .._weights.lazy import Weights
 from ._filters import Filters, beside_placeholder, split_filters
-from ._packing import worth_packing
+from ._integer_layers import INTEGER_PRODUCT
+from ._layers import CONTRIB
 from ._providers import Provider, open_probe, runtime_errors
 
 NEVER_REPLAYED = "never_replayed"
@@ -40,6 +42,7 @@ class GraphFile:
                 for name, port in self.ports.inputs.items()
                 if port.is_optional
             }
+        self._has_integers = any(node.op_type == INTEGER_PRODUCT for node in self._graph.graph.node)
         self.is_baked = not self.ports.weights
         self.is_replayable = all(entry.key != NEVER_REPLAYED for entry in self._graph.metadata_props)
 
@@ -48,10 +51,6 @@ class GraphFile:
             return weights.keys()
         filters = {each.sources[0] for each in Filters(self.filters, self.device).copies(weights)}
         return filters | DeviceWeights(self.ports.weights, weights, self.device).copied_sources()
-
-    @functools.cached_property
-    def worth_packing(self) -> dict[WeightInput, Port]:
-        return self.ports.weights if self._provider.kind == "directml" else worth_packing(self._graph)
 
     def empty_outputs(self, inputs: Tensors) -> Tensors:
         sizes = self.ports.sizes_of(inputs)
@@ -67,6 +66,10 @@ class GraphFile:
         options = self._provider.session_options()
         if as_written:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self._has_integers and _signed_bytes_saturate():
+            options.add_session_config_entry(
+                "session.x64quantprecision", "1"
+            )  # unsigned weights: slower, and right
         if filters:
             values = _in_place(filters)
             for name, value in values.items():
@@ -77,17 +80,17 @@ class GraphFile:
             return session
         if not self.is_baked:
             return self._open(self._graph.SerializeToString(), options, stream)
-        size_bytes = sum(file.stat().st_size for file in self._path.parent.iterdir())
+        size_bytes = sum(file.stat().st_size for file in self._path.parent.glob(f"{self._path.stem}.*"))
         require_room(self.device, size_bytes, "loading the baked weights")
         return self._open(str(self._path), options, stream)
 
-    def open_packed(self, weights: Tensors) -> onnxruntime.InferenceSession:
-        """A session with a copy of its own of these weights, which are on the CPU. Others stay inputs."""
+    def open_with_copy(self, weights: Tensors) -> onnxruntime.InferenceSession:
+        """A session with a copy of its own of these weights, which are on the CPU."""
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(x.detach().numpy()) for x in weights.values()]
         options = self._provider.session_options()
         options.add_external_initializers(list(weights), values)
-        ports = (port for port in self.ports.weights.values() if port.name in weights)
-        return self._open(with_constants(self._graph, ports, "memory")[0].SerializeToString(), options)
+        graph, _ = with_constants(self._graph, self.ports.weights.values(), "memory")
+        return self._open(graph.SerializeToString(), options)
 
     def bind(self, io: onnxruntime.IOBinding, inputs: Tensors, outputs: Tensors | None = None) -> None:
         """The binding takes each tensor's memory as it is, and does not keep it alive."""
@@ -101,6 +104,20 @@ class GraphFile:
     ) -> onnxruntime.InferenceSession:
         is_fp32 = self.ports.outputs[0].dtype == torch.float32
         return self._provider.open_session(graph, options, is_fp32, stream)
+
+
+@functools.cache
+def _signed_bytes_saturate() -> bool:
+    """Without VNNI, an x86 processor adds two products of an unsigned and a signed byte in 16 bits."""
+    graph, provider, side = GraphBuilder(), Provider("cpu", torch.device("cpu")), 16
+    x = graph.op("QuantizeLinear", graph.input("x", Precision.FP32, [side, side]), one := graph.floats(1.0))
+    product = graph.op(
+        INTEGER_PRODUCT, x, graph.constant([[127] * side] * side, "int8"), one, one, domain=CONTRIB
+    )
+    probe = graph.finish({"y": (product, [side, side])}, Precision.FP32).SerializeToString()
+    session = provider.open_session(probe, provider.session_options())
+    (result,) = session.run(None, {"x": np.full((side, side), 255, np.float32)})
+    return bool((result != 255 * 127 * side).any())
 
 
 def _in_place(tensors: Tensors) -> dict[str, onnxruntime.OrtValue]:

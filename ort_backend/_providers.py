@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import os
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnxruntime
 import torch
@@ -39,6 +41,8 @@ class Provider:
     kind: str
     device: torch.device
     """Where torch keeps the tensors that a session reads and writes. DirectML copies from the CPU."""
+    log_folder: Path | None = None
+    """Where each session writes the time of every node."""
 
     def session_options(self) -> onnxruntime.SessionOptions:
         options = onnxruntime.SessionOptions()
@@ -47,7 +51,15 @@ class Provider:
         # Fresh pages for every tensor can cost a fifth of a step. Weights stay out, so that it can shrink.
         options.enable_cpu_mem_arena = self.kind == "cpu"
         if self.kind == "cpu":
+            options.enable_mem_reuse = False  # it would hold a block until its shape comes round again
+            _register_shared_arena()
+            options.add_session_config_entry("session.use_env_allocators", "1")
             options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        if self.log_folder:
+            options.enable_profiling, options.profile_file_prefix = (
+                True,
+                str(self.log_folder / uuid.uuid4().hex),
+            )
         # torch runs between our calls, on the same cores.
         options.intra_op_num_threads = torch.get_num_threads() if self.kind == "cpu" else 1
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -140,6 +152,14 @@ def open_probe(provider: Provider) -> onnxruntime.InferenceSession:
     graph = GraphBuilder()
     probe = graph.finish({"y": (graph.op("Neg", graph.input("x", Precision.FP32, [1])), [1])}, Precision.FP32)
     return provider.open_session(probe.SerializeToString(), provider.session_options())
+
+
+@functools.cache
+def _register_shared_arena() -> None:
+    """Our sessions run in turn, so one scratch arena does for all. Only a session that asks gets it."""
+    arena, default = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    with contextlib.suppress(RuntimeError):  # another library has registered one, which serves as well
+        onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", arena, 0, default), None)
 
 
 def _is_before(release: str) -> bool:

@@ -17,30 +17,29 @@ from .._weights.lazy import Shape
 
 # With the point at infinity, tile + 2 of them. Small ones of mixed size keep the rounding error low.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
-_FEWEST_CHANNELS = 128  # below this, the transforms cost what the products save
-_SHARE_OF_WEIGHTS = 0.12
+FEWEST_CHANNELS = 128  # below this, the transforms cost what the products save
+_LARGEST_FILTER = 30_000_000
+"""In values, as it is made for one layer. A larger one would take a step's memory above PyTorch's."""
+_HALVINGS_TO_A_SMALL_IMAGE = 3
 
 
 def plan_tiles(weight_shapes: Mapping[str, Shape]) -> dict[str, int]:
-    """The tile for each convolution's weight that is worth its memory.
+    """The tile for each convolution's weight that gains. `weight_shapes` are in running order.
 
-    A filter grows from 9 values to 16 or 36. The narrowest layers run on the largest images, so they save
-    the most for each value, and get the larger tile.
+    A filter grows from 9 values to 16 or 36, at every call. On the innermost of four levels, where the image
+    is small, that would cost more than it saves.
     """
-    filters = {
-        name: shape
-        for name, shape in weight_shapes.items()
-        if shape[2:] == (3, 3) and min(shape[:2]) >= _FEWEST_CHANNELS
-    }
-    narrowest = min((shape[0] for shape in filters.values()), default=0)
-    room = _SHARE_OF_WEIGHTS * sum(map(math.prod, weight_shapes.values()))
+    names = [name for name, shape in weight_shapes.items() if shape[2:] == (3, 3)]
+    halvings = [index for index, name in enumerate(names) if name.endswith(".op.weight")]
+    if len(halvings) >= _HALVINGS_TO_A_SMALL_IMAGE:
+        doublings = (index for index, name in enumerate(names) if name.endswith(".conv.weight"))
+        del names[halvings[-1] : next(doublings, len(names))]
     tiles = {}
-    for name, (channels, in_channels, *_) in sorted(filters.items(), key=lambda item: item[1]):
-        tile = 4 if channels == narrowest else 2
-        room -= channels * in_channels * ((tile + 2) ** 2 - 9)
-        if room < 0 or channels > 2 * narrowest:
-            break
-        tiles[name] = tile
+    for name in names:
+        channels = weight_shapes[name][:2]
+        fitting = [tile for tile in _POINTS if math.prod(channels) * (tile + 2) ** 2 <= _LARGEST_FILTER]
+        if fitting and min(channels) >= FEWEST_CHANNELS:
+            tiles[name] = max(fitting)
     return tiles
 
 
@@ -55,7 +54,7 @@ def winograd_conv(
     def reshape(x: Value, *shape: int) -> Value:
         return graph.op("Reshape", x, graph.ints(*shape))
 
-    # These nodes depend on the weight alone, so a session that holds it as a constant runs them once.
+    # These nodes depend on the weight alone, so a baked engine runs them once.
     filters = graph.op("Gemm", graph.floats(of_filter.tolist()), reshape(weight, -1, 9), transB=1)
     filters = reshape(filters, points, channels, in_channels)
 

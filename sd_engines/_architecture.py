@@ -83,6 +83,20 @@ class Architecture(ABC):
         """That module's answer to an `example`, which it gets in `dtype`."""
 
     @property
+    def blocks(self) -> Sequence[str]:
+        """Those between the first layer and the last, if the graph can be cut at their borders."""
+        return ()
+
+    @property
+    def whole(self) -> range:
+        """The positions of the first layer, each of the `blocks`, and the last layer."""
+        return range(len(self.blocks) + 2)
+
+    def write_stage(self, layers: Layers, upsampling: Upsampling, positions: range) -> Graph:
+        """A run of those. Its first input is the call's, and its outputs are what later stages read."""
+        raise NotImplementedError
+
+    @property
     def is_xl(self) -> bool:
         """Whether it takes the presets' sizes for pictures of 1024 pixels."""
         return False

@@ -16,6 +16,7 @@ from ._parking import Parking
 from ._precision import Precision
 from ._profiles import CallShape
 from ._progress import Progress
+from ._quantising.conditioning import PromptEncoder
 from ._reference import Reference, library_module, library_reference, reference_dtype
 from ._staleness import marked_if_stale
 from ._store import is_intact
@@ -27,7 +28,7 @@ ReferenceFor = Callable[[Model, torch.device, Precision], Reference]
 """Raises `Unchecked` when there is no PyTorch module to compare with."""
 
 
-def _from_its_library(model: Model, device: torch.device, precision: Precision) -> Reference:
+def from_its_library(model: Model, device: torch.device, precision: Precision) -> Reference:
     try:
         dtype = reference_dtype(device, precision)
         with torch_memory_errors():
@@ -45,7 +46,7 @@ class Binding:
         device: torch.device,
         backend: str = "auto",
         upsampling: Upsampling = Upsampling.CROP_FIRST,
-        reference_for: ReferenceFor = _from_its_library,
+        reference_for: ReferenceFor = from_its_library,
         parking: Parking | None = None,
     ) -> None:
         self.model = model
@@ -53,6 +54,8 @@ class Binding:
         self.upsampling = upsampling
         self.backends = {each.name: each for each in open_backends(backend, self.device)}
         self.reference_for = reference_for
+        self.encode_prompts: PromptEncoder | None = None
+        """Its owner sets this, if the model comes with a text encoder."""
         self._parking = parking
         self._runner: Runner | None = None
         self._is_bound = False

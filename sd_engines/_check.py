@@ -79,12 +79,14 @@ def compare(
 
 def _truth_and_limit(
     reference: Reference, call: Call, precision: Precision, native: Outputs
-) -> tuple[Outputs, float]:
+) -> tuple[Outputs, float | None]:
     # A GPU's "fp32" may be TF32.
     is_exact = reference.dtype == torch.float32 and native[0].device.type == "cpu"
-    truth = native if is_exact else reference.computed_in(Precision.FP32, call)
+    truth = native if is_exact or precision.is_quantised else reference.computed_in(Precision.FP32, call)
     if not all(x.isfinite().all() and x.any() for x in truth):
         raise Unchecked("PyTorch's own result for this checkpoint is NaN or all zeros")
+    if precision.is_quantised:
+        return truth, None
     if precision is Precision.FP32:
         return truth, FP32_ERROR_LIMIT
     half = native if reference.dtype == precision.dtype else reference.computed_in(precision, call)

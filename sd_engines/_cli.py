@@ -11,7 +11,7 @@ from ._install import activate
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
-_BY_THEMSELVES = ("export", "generate", "ui")
+_BY_THEMSELVES = ("bench", "export", "generate", "ui")
 """The commands that have a module of their own."""
 _DEVICE_HELP = "cpu, cuda or cuda:N (default: cuda where torch has it)"
 _MODEL_HELP = "a .safetensors checkpoint, or the folder of a diffusers pipeline or of one of its models"
@@ -90,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     export.set_defaults(weights="inputs")
     _add_lora_flag(export, "with --bake, merge a LoRA first")
     _add_runtime_flags(export)
+    _add_step_cache_flag(export, "cut the engine for a step cache")
     place = export.add_mutually_exclusive_group()
     place.add_argument("--device", help=_DEVICE_HELP)
     place.add_argument(
@@ -126,9 +127,7 @@ def _parser() -> argparse.ArgumentParser:
         "--layout",
         help="with random weights: small, sd15 (the default), sd21, sdxl, sd3-medium, ltx-2b or vae-decoder",
     )
-    bench.add_argument(
-        "--size", type=_size, default=(512, 512), metavar="WxH", help="pixels (default: 512x512)"
-    )
+    bench.add_argument("--size", type=_size, metavar="WxH", help="pixels (default: 512x512)")
     bench.add_argument("--frames", type=_count, metavar="N", help="of a video (default: 49)")
     bench.add_argument(
         "--batch", type=_count, default=2, metavar="N", help="UNet batch; 2 (the default) is one picture"
@@ -140,7 +139,8 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders",
         type=_names,
         metavar="NAME,...",
-        help="of trt, trt-refit, trt-baked, ort, ort-baked and compile (default: all)",
+        help="of trt, trt-refit, trt-baked, ort, ort-baked and compile (the default), "
+        "and trt-int8, trt-fp8, ort-int8, traced and openvino",
     )
     bench.add_argument(
         "--compile-mode",
@@ -156,6 +156,24 @@ def _parser() -> argparse.ArgumentParser:
         help="with --loras, to look for drift (default: 50)",
     )
     bench.add_argument("--controlnet", action="store_true", help="also time a step with one ControlNet unit")
+    bench.add_argument("--tokens", type=_count, default=75, metavar="N", help="of the prompt (default: 75)")
+    bench.add_argument(
+        "--step-cache",
+        action="append",
+        default=[],
+        metavar="NAME|FILE",
+        help="also time 20 steps with balanced, fast, or a schedule's JSON; may be repeated",
+    )
+    bench.add_argument(
+        "--profile", action="store_true", help="count operations, and time each operator on the CPU"
+    )
+    quality = bench.add_argument_group("pictures in every speed mode, in place of the race")
+    quality.add_argument(
+        "--quality", type=_count, metavar="N", help="draw N seeds with MODEL, or with the built-in model"
+    )
+    quality.add_argument("--prompt", metavar="TEXT", help="what MODEL draws")
+    quality.add_argument("--config", metavar="DIR", help="as for generate")
+    quality.add_argument("--out", metavar="PATH", help="a folder, or a new .png file (default: here)")
     _add_runtime_flags(bench)
     bench.add_argument("--device", help=_DEVICE_HELP)
 
@@ -196,6 +214,7 @@ def _add_pipeline_flags(parser: argparse.ArgumentParser) -> None:
     )
     _add_lora_flag(parser, "apply a LoRA")
     _add_runtime_flags(parser)
+    _add_step_cache_flag(parser, "reuse the denoiser's inner blocks on some steps")
     parser.add_argument("--device", help=_DEVICE_HELP)
     _add_store_flag(parser)
 
@@ -213,7 +232,16 @@ def _add_lora_flag(parser: argparse.ArgumentParser, summary: str) -> None:
 def _add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", default="auto", help="auto, trt (TensorRT) or ort (ONNX Runtime)")
     parser.add_argument(
-        "--precision", default="auto", help="auto (fp16 on a GPU, else fp32), fp32, fp16 or bf16"
+        "--precision", default="auto", help="auto (fp16 on a GPU, else fp32), fp32, fp16, bf16, int8 or fp8"
+    )
+
+
+def _add_step_cache_flag(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--step-cache",
+        default="off",
+        metavar="NAME|FILE",
+        help=f"{purpose}: balanced, fast, or a schedule's JSON (default: off)",
     )
 
 

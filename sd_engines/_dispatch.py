@@ -15,11 +15,16 @@ from ._binding import Binding
 from ._call import Call, Outputs
 from ._engine import Engine
 from ._errors import EngineError, NotFinite, OutOfMemory
+from ._graphs.ports import Tensors
 from ._precision import Precision
 from ._profiles import CallShape
 from ._progress import Progress
 from ._router import Demand, Refusal, Route, route
+from ._step_cache.runner import CutRunner
+from ._step_cache.schedule import Cut, Schedule, Step
 from ._store import Store, is_intact
+
+Run = Callable[[Tensors], Outputs]
 
 
 class Choice(NamedTuple):
@@ -30,11 +35,14 @@ class Choice(NamedTuple):
     only_faster: bool = False
     engine_id: str | None = None
     prefer_faster: bool = False
+    cut: Cut = ()
 
 
 class Served(NamedTuple):
     outputs: Outputs
     engine: Engine
+    schedule: Schedule | None = None
+    """Of the step cache that it ran under."""
 
     @property
     def noise(self) -> torch.Tensor:
@@ -54,6 +62,8 @@ class Dispatcher:
         self._damaged: list[str] = []
         self._evicted: Counter[Hashable] = Counter()
         self._checked: dict[str, Engine] = {}
+        self.tried_twins: set[tuple[str, Cut]] = set()
+        """The engines that have been exported again with another cut, for better or worse."""
 
     def begin_job(self) -> None:
         """Looks at the store afresh, and forgets what went wrong in the last job."""
@@ -68,12 +78,10 @@ class Dispatcher:
         if self.binding.loaded_key not in map(self.binding.key, others):
             self.binding.unload()
         self._checked.pop(engine_id, None)
+        self.tried_twins.clear()
         self.begin_job()
 
-    def run(
-        self, call: Call, choice: Choice, meanwhile: Callable[[], None] = lambda: None
-    ) -> Served | Refusal:
-        """Raises `EngineError` when the engine that it picked fails. `meanwhile` runs while a GPU works."""
+    def route(self, call: Call, choice: Choice) -> Route | Refusal:
         if self._routed_for is not self.binding.model:  # a baked engine serves only its own weights
             self._routes.clear()
             self._routed_for = self.binding.model
@@ -81,16 +89,32 @@ class Dispatcher:
         picked = self._routes.get(key)
         if picked is None or (isinstance(picked, Route) and self._is_swap(picked.engine)):
             picked = self._routes[key] = self._pick(*key)
-        if isinstance(picked, Refusal):
-            return picked
+        return picked
 
-        runner = self._runner(picked.engine)
+    def run(
+        self,
+        call: Call,
+        choice: Choice,
+        meanwhile: Callable[[], object] = lambda: None,
+        step: Step | None = None,
+    ) -> Served | Refusal:
+        """Raises `EngineError` when the engine that it picked fails. `meanwhile` runs while a GPU works.
+
+        With a `step`, an engine that has the choice's cut may reuse what earlier steps computed.
+        """
+        if isinstance(picked := self.route(call, choice), Refusal):
+            return picked
+        key, runner = (choice, call.shape, call.has_adapter), self._runner(picked.engine)
+        run: Run = runner.run
+        schedule = None
+        if step and isinstance(runner, CutRunner) and picked.engine.recipe.cut == choice.cut:
+            run, schedule = functools.partial(runner.run_step, step=step), step.schedule
         call = call.with_context_repeated(picked.context_repeats)
         while True:
             try:
-                outputs = _run_in_pieces(runner, call, picked)
+                outputs = _run_in_pieces(run, call, picked)
                 meanwhile()
-                return Served(_finite(outputs, call, picked.engine), picked.engine)
+                return Served(_finite(outputs, call, picked.engine), picked.engine, schedule)
             except OutOfMemory:
                 piece = picked.first_piece(call.shape).unet_batch
                 if piece <= picked.min_batch:
@@ -152,12 +176,12 @@ class Dispatcher:
         return self.binding.runner(engine)
 
 
-def _run_in_pieces(runner: Runner, call: Call, route: Route) -> Outputs:
+def _run_in_pieces(run: Run, call: Call, route: Route) -> Outputs:
     batch = len(call.lead)
     if route.min_batch <= batch <= route.max_batch:
-        return runner.run(call.inputs())
+        return run(call.inputs())
     pieces = (call.rows(start, start + route.max_batch) for start in range(0, batch, route.max_batch))
-    results = (runner.run(piece.padded(route.min_batch).inputs()) for piece in pieces)
+    results = (run(piece.padded(route.min_batch).inputs()) for piece in pieces)
     return [torch.cat(parts)[:batch] for parts in zip(*results, strict=True)]
 
 

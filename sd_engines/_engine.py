@@ -11,10 +11,11 @@ from typing import Any
 from ._errors import EngineError
 from ._precision import Precision
 from ._profiles import OF_EVERY_MODEL, CallShape, Profile
+from ._step_cache.schedule import Cut
 
-FORMAT = 3
+FORMAT = 4
 ID_LENGTH = 12
-GRAPH_VERSION = 3
+GRAPH_VERSION = 4
 
 _SINCE_FORMAT_2 = ("target", "refit", "fingerprint")
 
@@ -72,6 +73,8 @@ class Recipe:
     refit: bool = False
     fingerprint: str | None = None
     """Of the weights that are baked in."""
+    cut: Cut = ()
+    """Where its graph is cut into stages, for a step cache."""
 
     @property
     def weights(self) -> WeightMode:
@@ -80,12 +83,18 @@ class Recipe:
         return WeightMode.REFIT if self.refit else WeightMode.INPUTS
 
     @property
+    def traits(self) -> list[str]:
+        """For people."""
+        return ["refit"] * self.refit + ["cacheable"] * bool(self.cut)
+
+    @property
     def takes_adapters(self) -> bool:
         return self.graph_version >= 3
 
     def to_json(self) -> dict[str, Any]:
         """A field that is not in use is left out, so that older engines keep their ids."""
-        data = {name: value for name, value in asdict(self).items() if value or name not in _SINCE_FORMAT_2}
+        optional = (*_SINCE_FORMAT_2, "cut")
+        data = {name: value for name, value in asdict(self).items() if value or name not in optional}
         plain = {"precision": self.precision.value, "upsampling": self.upsampling.value}
         return data | plain | {"profile": self.profile.to_json()}
 
@@ -103,6 +112,7 @@ class Recipe:
             _text(data.get("target")),
             bool(data.get("refit")),
             _text(data.get("fingerprint")),
+            tuple(map(int, data.get("cut", ()))),
         )
 
     @cached_property
@@ -119,13 +129,14 @@ class Check:
     shape: CallShape
     error: float | None
     """The largest difference from fp32 PyTorch, as a share of its largest value. None for NaN."""
-    error_limit: float
+    error_limit: float | None
+    """None for a quantised engine, whose error is only reported."""
     engine_seconds: float
     pytorch_seconds: float
 
     @property
     def passed(self) -> bool:
-        return self.error is not None and self.error <= self.error_limit
+        return self.error is not None and (self.error_limit is None or self.error <= self.error_limit)
 
     @property
     def speedup(self) -> float:
@@ -143,11 +154,9 @@ class Check:
         seconds = float(data["engine_seconds"]), float(data["pytorch_seconds"])
         if not all(0 < value < float("inf") for value in seconds):
             raise ValueError(f"the check's times are {seconds}")
-        error = None if data["error"] is None else float(data["error"])
+        error, limit = (None if data[key] is None else float(data[key]) for key in ("error", "error_limit"))
         shape = CallShape(**{axis: int(size) for axis, size in dict(data["shape"]).items()})
-        return cls(
-            str(data["machine"]), str(data["reference"]), shape, error, float(data["error_limit"]), *seconds
-        )
+        return cls(str(data["machine"]), str(data["reference"]), shape, error, limit, *seconds)
 
 
 @dataclass(frozen=True)
@@ -180,6 +189,8 @@ class Engine:
     stale: str | None = None
     """Why it cannot load on this machine. It is never stored."""
     role: Role = Role.DENOISER
+    calibrated_on: str | None = None
+    """For people, if it is quantised."""
 
     @property
     def id(self) -> str:
@@ -188,7 +199,7 @@ class Engine:
     @property
     def label(self) -> str:
         recipe = self.recipe
-        runtime = f"{recipe.backend} {recipe.precision}{' refit' if recipe.refit else ''}"
+        runtime = " ".join([recipe.backend, str(recipe.precision), *recipe.traits])
         return f"Engine: {self.model_text}, {self.preset}, {runtime} [{self.id}]"
 
     @property
@@ -215,12 +226,9 @@ class Engine:
         return self.recipe.target is None or self.backend_version == backend_version
 
     def manifest(self) -> dict[str, Any]:
-        recipe = self.recipe.to_json()
-        # The oldest that holds it, since releases may share a store.
-        is_a_picture_step = self.role.runs_every_step and self.recipe.profile.is_of_pictures
         return {
-            "format": 3 if not is_a_picture_step else 2 if recipe.keys() & _SINCE_FORMAT_2 else 1,
-            **recipe,
+            "format": self._oldest_format(),
+            **self.recipe.to_json(),
             "family": self.family,
             "role": self.role.value,
             "preset": self.preset,
@@ -229,7 +237,17 @@ class Engine:
             "check": self.check.to_json() if self.check else None,
             "unchecked_reason": self.unchecked_reason,
             "baked_from": self.baked_from,
+            "calibrated_on": self.calibrated_on,
         }
+
+    def _oldest_format(self) -> int:
+        """That holds it, since releases may share a store."""
+        recipe = self.recipe
+        if recipe.graph_version >= 4 and self.role is Role.DENOISER:
+            return 4
+        if not (self.role.runs_every_step and recipe.profile.is_of_pictures):
+            return 3
+        return 2 if recipe.to_json().keys() & _SINCE_FORMAT_2 else 1
 
     @classmethod
     def from_manifest(cls, folder: Path, data: dict[str, Any]) -> "Engine":
@@ -247,6 +265,7 @@ class Engine:
             _text(data["unchecked_reason"]),
             _text(data.get("baked_from")),
             role=Role(data.get("role") or _role_before_format_3(str(data["family"]))),
+            calibrated_on=_text(data.get("calibrated_on")),
         )
 
 

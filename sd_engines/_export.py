@@ -3,74 +3,32 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ._architecture import Architecture
-from ._backends import BACKENDS, Backend, Builder, backend_names, open_backends, open_builder
-from ._binding import Binding
-from ._engine import Engine, File, Recipe, Role, Unreadable, Upsampling, WeightMode
+from ._backends import BACKENDS, Backend, Builder, open_backends, open_builder
+from ._binding import Binding, from_its_library
+from ._engine import Engine, File, Recipe, Unreadable, Upsampling, WeightMode
 from ._errors import BuildFailed, EngineError
+from ._machine import default_device
 from ._model import Model
 from ._precision import Precision
-from ._presets import CUSTOM, DEFAULT, Preset, find_preset
 from ._profiles import PIXELS_PER_LATENT, CallShape, Profile
-from ._progress import Progress
+from ._progress import Leg, Progress
+from ._quantising.conditioning import PromptEncoder
+from ._quantising.workbench import Workbench
+from ._reference import Reference
+from ._request import Request
 from ._spans import MAX_ELEMENTS, batch_limit, largest_batch
+from ._step_cache.schedule import Schedule
 from ._store import Store, is_intact
 from ._weights.fingerprint import Fingerprint
 
 _log = logging.getLogger(__name__)
 
 _UNADDRESSABLE = "this model needs a tensor of over 2^31 elements, which runtimes cannot address"
-_MODELS = {"unet": Role.DENOISER, "controlnet": Role.CONTROLNET, "vae": Role.VAE_DECODER}
-
-
-@dataclass(frozen=True)
-class Request:
-    preset: Preset = DEFAULT
-    backend: str = "auto"
-    precision: Precision | None = None
-    weights: WeightMode = WeightMode.INPUTS
-    role: Role = Role.DENOISER
-    """In a WebUI: which of the selected checkpoint's models it is for."""
-    loras: str = ""
-    """In a WebUI: those to bake in, as a prompt names them."""
-    label: str | None = None
-    """What a baked engine says it was baked from, if not the model's name."""
-
-    @classmethod
-    def parse(
-        cls,
-        store: Store,
-        preset: str | None = None,
-        profile: object = None,
-        backend: str = "auto",
-        precision: str = "auto",
-        weights: str = "inputs",
-        model: str = "unet",
-        loras: str = "",
-    ) -> "Request":
-        """Checks what a user typed, before any model is read."""
-        if preset is not None and profile is not None:
-            raise EngineError("Both a preset and a profile were given. Give one of them.")
-        if profile is not None:
-            chosen = Preset(CUSTOM, Profile.from_json(profile))
-        else:
-            chosen = DEFAULT if preset is None else find_preset(store, preset)
-        backend_names(backend)
-        mode, loras = WeightMode.parse(weights), loras.strip()
-        if model not in _MODELS:
-            raise EngineError(f"There is no model {model!r} to export. Use unet or controlnet, or vae.")
-        if model != "unet" and mode is not WeightMode.INPUTS:
-            noun = "VAE" if model == "vae" else "ControlNet"
-            raise EngineError(f"One {noun} engine serves every {noun}. Keep its weights as inputs.")
-        if loras and mode is not WeightMode.BAKED:
-            raise EngineError(
-                "LoRAs are named only to bake them in: any other engine takes a prompt's LoRAs as they come. "
-                "Have the weights baked in, or leave the LoRAs out."
-            )
-        return cls(chosen, backend, Precision.parse(precision), mode, _MODELS[model], loras)
 
 
 def export(
@@ -94,7 +52,14 @@ def export(
     return _export_on(last, binding, store, request, progress, check_at)
 
 
-def export_for_gpu(model: Model, gpu_arch: int, store: Store, request: Request, progress: Progress) -> Engine:
+def export_for_gpu(
+    model: Model,
+    gpu_arch: int,
+    store: Store,
+    request: Request,
+    progress: Progress,
+    encode_prompts: PromptEncoder | None = None,
+) -> Engine:
     """Needs no GPU. The engine is checked where it first runs."""
     if request.backend == "ort":
         raise EngineError("Only TensorRT builds for a named GPU. Leave out --gpu-arch, or use --backend trt.")
@@ -103,7 +68,8 @@ def export_for_gpu(model: Model, gpu_arch: int, store: Store, request: Request, 
     if obstacle := _obstacle(builder, request):
         raise EngineError(obstacle)
     recipe = _recipe(model, builder, request, Upsampling.CROP_FIRST)
-    return _build(model, builder, recipe, store, request, progress, lambda engine: engine)
+    bench = Workbench(model, default_device(), from_its_library, encode_prompts)
+    return _build(bench, builder, recipe, store, request, progress, lambda engine: engine)
 
 
 def rebuild(binding: Binding, store: Store, engine_id: str, progress: Progress) -> Engine:
@@ -115,8 +81,7 @@ def rebuild(binding: Binding, store: Store, engine_id: str, progress: Progress) 
     if recipe.architecture != binding.model.architecture.key or not binding.model.may_run(recipe):
         made_from = old.baked_from or f"a checkpoint of its {old.family} architecture"
         raise EngineError(f"Engine {old.id} is for another model. Select {made_from}, then rebuild it.")
-    request = Request(Preset(old.preset, recipe.profile), recipe.backend, recipe.precision, recipe.weights)
-    engine = export(binding, store, replace(request, label=old.baked_from), progress)
+    engine = export(binding, store, Request.like(old), progress)
     if engine.id != old.id and engine.status != "failed":
         store.remove(old.id)
     return engine
@@ -166,11 +131,16 @@ def _export_on(
                 binding.unload()  # its runner uses the folder, which is about to move
         return engine
 
-    return _build(model, backend, recipe, store, request, progress, checked)
+    def reference_for(*arguments: Any) -> Reference:
+        binding.leave_the_gpu()
+        return binding.reference_for(*arguments)
+
+    bench = Workbench(model, binding.device, reference_for, binding.encode_prompts)
+    return _build(bench, backend, recipe, store, request, progress, checked)
 
 
 def _build(
-    model: Model,
+    bench: Workbench,
     builder: Builder,
     recipe: Recipe,
     store: Store,
@@ -178,7 +148,7 @@ def _build(
     progress: Progress,
     checked: Callable[[Engine], Engine],
 ) -> Engine:
-    old, preset = store.find(recipe.id), request.preset.name
+    model, old, preset = bench.model, store.find(recipe.id), request.preset.name
     if isinstance(old, Unreadable) and old.from_later_release:
         raise EngineError(f"The store has this engine already, as {old.id}. {old.problem}")
     if isinstance(old, Engine) and is_intact(old) and old.loads_on(builder.version):
@@ -190,12 +160,19 @@ def _build(
     with store.scratch() as scratch:
         folder = scratch / recipe.id
         folder.mkdir()
-        builder.build(model, recipe, folder, progress)
+        source = None
+        if recipe.precision.is_quantised:
+            shape = model.architecture.bounds(recipe.profile).optimum
+            rounded, source = bench.quantised(recipe.precision, shape, request.job, Leg(progress, 0.05, 0.6))
+            builder.build(rounded, recipe, folder, Leg(progress, 0.6, 0.8))
+        else:
+            builder.build(model, recipe, folder, progress)
         baked_from = (request.label or model.name) if recipe.weights is WeightMode.BAKED else None
         family, role, files = model.architecture.family, model.architecture.role, _files_in(folder)
-        engine = checked(
-            Engine(folder, recipe, family, preset, builder.version, files, baked_from=baked_from, role=role)
+        engine = Engine(
+            folder, recipe, family, preset, builder.version, files, baked_from=baked_from, role=role
         )
+        engine = checked(replace(engine, calibrated_on=source))
         progress.report(0.95, "Saving")
         if old is not None and store.find(old.id) == old:
             store.remove(old.id)
@@ -208,7 +185,18 @@ def _files_in(folder: Path) -> tuple[File, ...]:
 
 def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsampling) -> Recipe:
     assert request.precision is not None
-    architecture, is_baked = model.architecture, request.weights is WeightMode.BAKED
+    architecture, is_baked, schedule = (
+        model.architecture,
+        request.weights is WeightMode.BAKED,
+        request.schedule,
+    )
+    if request.precision.is_quantised:
+        if not architecture.blocks:
+            raise EngineError(
+                f"There are no {request.precision} engines for the {architecture.family}, only for UNets and "
+                "SD3's transformer. Choose another precision."
+            )
+        schedule = schedule or Schedule()  # so that turning a cache on needs no second calibration
     profile = architecture.profile_for(request.preset)
     _require_addressable(architecture, profile)
     return Recipe(
@@ -223,6 +211,7 @@ def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsamp
         builder.target,
         refit=request.weights is WeightMode.REFIT,
         fingerprint=Fingerprint(model.weights, request.precision.dtype).text if is_baked else None,
+        cut=request.cut or (schedule.cut(architecture.blocks) if schedule else ()),
     )
 
 

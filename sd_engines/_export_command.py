@@ -1,21 +1,29 @@
 """`sd-engines export`."""
 
+import functools
+import logging
 from dataclasses import replace
+
+import torch
 
 from ._backends import BACKENDS
 from ._binding import Binding
 from ._engine import Engine, Role, WeightMode
 from ._errors import EngineError
-from ._export import Request, export, export_for_gpu
+from ._export import export, export_for_gpu
 from ._listing import to_json, verdict
 from ._lora import parse_lora, with_loras
 from ._machine import named_device
 from ._model import Model
 from ._presets import CUSTOM, Preset
 from ._profiles import ABSENT, OF_EVERY_MODEL, Profile
+from ._quantising.conditioning import Conditioning
 from ._reading import read_model, read_parts
+from ._request import Request
 from ._store import Store
 from ._terminal import print_json, shown_progress
+
+_log = logging.getLogger(__name__)
 
 _CHECK_FAILED = 1
 _AXES = {"height": "height_px", "width": "width_px"}
@@ -28,6 +36,7 @@ def export_command(
     backend: str,
     precision: str,
     weights: str,
+    step_cache: str,
     loras: list[str] | None,
     device: str | None,
     gpu_arch: int | None,
@@ -36,7 +45,9 @@ def export_command(
     **ranges: list[int] | None,
 ) -> int:
     engines = Store(store)
-    request = Request.parse(engines, preset, backend=backend, precision=precision, weights=weights)
+    request = Request.parse(
+        engines, preset, backend=backend, precision=precision, weights=weights, step_cache=step_cache
+    )
     if loras and request.weights is not WeightMode.BAKED:
         raise EngineError(
             "--lora goes with --bake: a shared engine needs no export for a LoRA, as it takes any weights "
@@ -55,17 +66,26 @@ def export_command(
     changes = {_AXES.get(flag, flag): values for flag, values in ranges.items() if values}
     if "frames" in changes and all(each.architecture.usual_frames == ABSENT for each in models):
         raise EngineError(f"{models[0].architecture.family} makes no video. Leave out --frames.")
+    if request.schedule and not models[0].architecture.blocks:
+        raise EngineError(
+            f"There is no step cache for the {models[0].architecture.family}. Leave out --step-cache."
+        )
     requests = [_with_ranges(request, each, changes) for each in models]
+    encode_prompts = None
+    if request.precision and request.precision.is_quantised:
+        requests[1:] = (replace(each, precision=None, weights=WeightMode(weights)) for each in requests[1:])
+        encode_prompts = functools.partial(_encode_prompts, model)
 
     exported = []
     for each, request in zip(models, requests, strict=True):
         with shown_progress() as progress:
             if gpu_arch is None:
                 binding = Binding(each, named_device(device), backend)
+                binding.encode_prompts = encode_prompts
                 engine = export(binding, engines, request, progress)
                 binding.unload()
             else:
-                engine = export_for_gpu(each, gpu_arch, engines, request, progress)
+                engine = export_for_gpu(each, gpu_arch, engines, request, progress, encode_prompts)
         exported.append(engine)
         if not as_json:
             print(f"Exported engine {engine.id} to {engine.folder}")
@@ -85,6 +105,22 @@ def _read(source: str, parts: list[str] | None) -> list[Model]:
     if unknown := [name for name in parts or () if name not in (*names, "all")]:
         raise EngineError(f"There is no part {unknown[0]!r}. Use all, or some of: {', '.join(names)}.")
     return read_parts(source, [role for role in Role if not parts or {"all", role.value} & set(parts)])
+
+
+def _encode_prompts(model: str) -> list[Conditioning]:
+    from ._generate.source import Source
+    from .hosts._diffusers.prompts import encode_prompts
+
+    try:
+        pipe = Source.find(model).load(torch.device("cpu"), torch.float32)
+    except EngineError as error:
+        _log.warning(
+            "No text encoder loads, so calibration has random prompts and the engine may be less exact. To "
+            "avoid that, export from the pipeline's folder or in a WebUI. %s",
+            str(error).partition(". ")[0],
+        )
+        return []
+    return encode_prompts(pipe)
 
 
 def _with_ranges(request: Request, model: Model, changes: dict[str, list[int]]) -> Request:

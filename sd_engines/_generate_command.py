@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from . import _shapes
-from ._bench.track import Leg
 from ._generate.comparison import Comparison
 from ._generate.destination import Destination
 from ._generate.narration import hush_libraries
 from ._generate.order import Wish, read_image
 from ._generate.picture import Picture
 from ._generate.studio import Setup, Studio
+from ._progress import Leg
 from ._terminal import print_json, print_table, shown_progress
 
 _log = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ def generate_command(
     loras: list[str] | None,
     backend: str,
     precision: str,
+    step_cache: str,
     device: str | None,
     store: str | None,
     image: str | None,
@@ -33,7 +34,7 @@ def generate_command(
     **wishes: Any,
 ) -> int:
     hush_libraries()
-    setup = Setup.parse(model, config, loras, backend, precision, device, store)
+    setup = Setup.parse(model, config, loras, backend, precision, step_cache, device, store)
     source, wish = setup.source, Wish(image=None if image is None else read_image(image), **wishes)
     wish.check(source)
     destination = Destination(out, source.kind.suffix, count)

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 
@@ -17,6 +18,7 @@ from ._on_demand import run_or_export
 from ._precision import Precision
 from ._reading import read_model
 from ._router import Refusal
+from ._step_cache.schedule import OFF, Schedule, Setting, Step, parse_schedule
 from ._store import Store
 from ._unet.call import PictureDenoiser, UNetCall
 from ._weights.compare import shape_faults
@@ -28,6 +30,7 @@ def load_unet(
     store: str | os.PathLike[str] | None = None,
     precision: str = "auto",
     loras: Loras = (),
+    step_cache: Setting = OFF,
 ) -> "UNet":
     """Opens the UNet of a `.safetensors` checkpoint, a diffusers folder, or a mapping of names to tensors.
 
@@ -36,9 +39,10 @@ def load_unet(
     fp16 on a GPU, where it moves on to fp32 if fp16 overflows.
 
     `loras` are (source, strength) pairs. A source is a file, a PEFT adapter's folder or a mapping.
+    A `step_cache` applies to the calls that give their `step`.
     """
     backend_names(backend)
-    chosen = Precision.parse(precision)
+    chosen, schedule = Precision.parse(precision), parse_schedule(step_cache)
     model = read_model(source)
     if model.architecture.role is Role.CONTROLNET:
         raise EngineError(f"This is an {model.architecture.family}, not a UNet. Pass a checkpoint.")
@@ -47,17 +51,22 @@ def load_unet(
             f"load_unet does not run {model.architecture.family} models. Load the pipeline with diffusers, "
             "and pass it to sd_engines.accelerate."
         )
-    return UNet(with_loras(model, loras), backend, Store(store), chosen)
+    return UNet(with_loras(model, loras), backend, Store(store), chosen, schedule)
 
 
 class UNet:
     """What `load_unet` returns. Several threads may share it; their calls take turns."""
 
-    def __init__(self, model: Model, backend: str, store: Store, precision: Precision | None) -> None:
+    def __init__(
+        self, model: Model, backend: str, store: Store, precision: Precision | None, schedule: Schedule | None
+    ) -> None:
         self._model = model
         self._backend = backend
         self._store = store
         self._precision = precision
+        self._schedule = schedule
+        self._cut = schedule.cut(model.architecture.blocks) if schedule else ()
+        self._latest_step: Step | None = None
         self._overflows_fp16 = False
         self._dispatcher: Dispatcher | None = None
         self._lock = threading.Lock()
@@ -69,24 +78,26 @@ class UNet:
         context: torch.Tensor,
         y: torch.Tensor | None = None,
         control: Sequence[torch.Tensor] | None = None,
+        step: tuple[int, int] | None = None,
     ) -> torch.Tensor:
         """Returns the model's prediction as a new tensor, with the latent's type and device.
 
         `y` is SDXL's vector of pooled text and size embeddings, or SD3's pooled text. `control` is a
         ControlNet's scaled residuals: those of its down blocks, then that of its middle block.
+        `step` is the sampler's, counted from 0, and the job's number of steps.
         """
         with self._lock:
             architecture = self._model.architecture
             assert isinstance(architecture, PictureDenoiser)
             call = UNetCall.checked(architecture, latent, timesteps, context, y, control)
-            dispatcher = self._dispatcher_on(latent.device)
+            dispatcher, at = self._dispatcher_on(latent.device), self._step(step)
             usual = Precision.FP32 if self._overflows_fp16 else dispatcher.binding.usual_precision
             try:
-                return self._run(dispatcher, call, self._precision or usual)
+                return self._run(dispatcher, call, self._precision or usual, at)
             except NotFinite:
                 if self._precision is not None or usual is Precision.FP32:
                     raise
-            noise = self._run(dispatcher, call, Precision.FP32)
+            noise = self._run(dispatcher, call, Precision.FP32, at)
             self._overflows_fp16 = True
             return noise
 
@@ -122,8 +133,29 @@ class UNet:
             self._dispatcher = Dispatcher(Binding(self._model, device, self._backend), self._store)
         return self._dispatcher
 
-    def _run(self, dispatcher: Dispatcher, call: UNetCall, precision: Precision) -> torch.Tensor:
-        outcome = run_or_export(dispatcher, call, Choice(precision, prefer_faster=True), self._backend)
+    def _step(self, step: object) -> Step | None:
+        """A job ends when the steps go back, or their total changes."""
+        match step:
+            case None:
+                return None
+            case (Integral() as number, Integral() as total) if 0 <= int(number) < int(total):
+                pass
+            case _:
+                raise EngineError(
+                    f"step is {step!r}. Pass the step and their total, from (0, 20) to (19, 20)."
+                )
+        if self._schedule is None:
+            return None
+        latest = self._latest_step
+        job = latest.job if latest and latest.number <= int(number) and latest.total == total else object()
+        self._latest_step = Step(self._schedule, job, int(number), int(total))
+        return self._latest_step
+
+    def _run(
+        self, dispatcher: Dispatcher, call: UNetCall, precision: Precision, step: Step | None
+    ) -> torch.Tensor:
+        choice = Choice(precision, prefer_faster=True, cut=self._cut)
+        outcome = run_or_export(dispatcher, call, choice, self._backend, step=step)
         if isinstance(outcome, Refusal):
             raise EngineError(f"No engine can run this call: {outcome.reason}.")
         return outcome.noise

@@ -19,7 +19,7 @@ def to_json(entry: Engine | Unreadable) -> dict[str, Any]:
     keys = (
         *("id", "path", "label", "kind", "family", "architecture", "preset", "profile", "backend"),
         *("backend_version", "device", "precision", "size_bytes", "status", "note", "check"),
-        *("weights", "target", "baked_from", "role"),
+        *("weights", "target", "baked_from", "role", "cut", "calibrated_on"),
     )
     return {key: known.get(key) for key in keys}
 
@@ -36,7 +36,7 @@ def to_row(entry: Engine | Unreadable) -> tuple[str, ...]:
         entry.model_text,
         entry.preset,
         str(recipe.profile),
-        f"{backend}, {place}, {recipe.precision}{', refit' if recipe.refit else ''}",
+        ", ".join([backend, place, str(recipe.precision), *recipe.traits]),
         size_text(entry.size_bytes),
         f"{check.speedup:.2f}x" if check else "-",
         check.error_text if check else "-",
@@ -54,13 +54,16 @@ def verdict(entry: Engine | Unreadable) -> str:
         reason = f": {entry.unchecked_reason}" if entry.unchecked_reason else ""
         return f"It has not been compared with PyTorch yet{reason}. That happens at its first use."
     if not check.passed:
+        limit = "" if check.error_limit is None else f" against a limit of {check.error_limit:.1e}"
         return (
-            f"It failed its self-check, with an error of {check.error_text} against a limit of "
-            f"{check.error_limit:.1e}, and is never used. Export again, or use another precision."
+            f"It failed its self-check, with an error of {check.error_text}{limit}, and is never used. "
+            "Export again, or use another precision."
         )
     measured = f"It runs at {check.speedup:.2f}x the speed of PyTorch at {check.shape.size}"
     if entry.status == "slower":
         return f'{measured}, so "Automatic" passes it over. Export it again to measure again.'
+    if check.error_limit is None:
+        return f"{measured}. Calibrated on {entry.calibrated_on}, a call is up to {check.error:.1%} off."
     return f"{measured}, and matches it to {check.error_text}."
 
 

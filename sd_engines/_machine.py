@@ -59,10 +59,10 @@ def processor_name(device: torch.device) -> str:
 
 def timed(work: Callable[[], _T], device: torch.device) -> tuple[_T, float]:
     """The result and its seconds, including the work that a GPU still has queued."""
-    _finish_queued_work(device)
+    finish_queued_work(device)
     start = time.perf_counter()
     result = work()
-    _finish_queued_work(device)
+    finish_queued_work(device)
     return result, time.perf_counter() - start
 
 
@@ -122,6 +122,6 @@ def out_of_memory(detail: str) -> OutOfMemory:
     return OutOfMemory(f"There is not enough memory ({detail}). Close other programs, or use a smaller size.")
 
 
-def _finish_queued_work(device: torch.device) -> None:
+def finish_queued_work(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -1,15 +1,19 @@
 """Runs a call on an engine, and first exports one if none fits."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ._architecture import Architecture
 from ._call import Call
 from ._dispatch import Choice, Dispatcher, Served
-from ._export import Request, export
+from ._engine import WeightMode
+from ._export import export
 from ._presets import CUSTOM, DEFAULT, Preset
 from ._profiles import CallShape
 from ._progress import Progress
+from ._request import Request
 from ._router import Refusal
+from ._step_cache.schedule import Step
 
 
 def run_or_export(
@@ -18,21 +22,39 @@ def run_or_export(
     choice: Choice,
     backend: str,
     on_stage: Callable[[str], None] | None = None,
+    step: Step | None = None,
 ) -> Served | Refusal:
-    outcome = dispatcher.run(call, choice)
-    if isinstance(outcome, Refusal):
+    if isinstance(dispatcher.route(call, choice), Refusal):
         dispatcher.begin_job()  # someone may have exported since we last looked
-        outcome = dispatcher.run(call, choice)
-    if isinstance(outcome, Refusal) and outcome.new_engine_helps:
+    if isinstance(refusal := dispatcher.route(call, choice), Refusal) and refusal.new_engine_helps:
         architecture, shape = dispatcher.binding.model.architecture, call.shape
         preset = _preset_for(architecture, shape)
         shortest = architecture.bounds(architecture.profile_for(preset)).context_length.min
         shape = shape._replace(context_length=max(shape.context_length, shortest))
-        request = Request(preset, backend, choice.precision)
+        mode = WeightMode.BAKED if choice.precision.is_quantised else WeightMode.INPUTS
+        request = Request(preset, backend, choice.precision, mode, cut=choice.cut, job=call)
         export(dispatcher.binding, dispatcher.store, request, Progress(on_stage), check_at=shape)
         dispatcher.begin_job()
-        outcome = dispatcher.run(call, choice)
-    return outcome
+    export_cut_twin(dispatcher, call, choice, on_stage)
+    return dispatcher.run(call, choice, step=step)
+
+
+def export_cut_twin(
+    dispatcher: Dispatcher, call: Call, choice: Choice, on_stage: Callable[[str], None] | None = None
+) -> None:
+    """If the engine for this call lacks the cut that a step cache needs, exports the same one with it."""
+    if not choice.cut:
+        return
+    picked = dispatcher.route(call, choice._replace(only_faster=False))
+    if isinstance(picked, Refusal) or (engine := picked.engine).recipe.cut == choice.cut:
+        return
+    if (engine.id, choice.cut) not in dispatcher.tried_twins:
+        dispatcher.tried_twins.add((engine.id, choice.cut))
+        request = replace(Request.like(engine), cut=choice.cut, job=call)
+        export(
+            dispatcher.binding, dispatcher.store, request, Progress(on_stage), picked.first_piece(call.shape)
+        )
+        dispatcher.begin_job()
 
 
 def _preset_for(architecture: Architecture, shape: CallShape) -> Preset:

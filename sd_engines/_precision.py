@@ -11,13 +11,27 @@ class Precision(str, enum.Enum):
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
+    INT8 = "int8"
+    FP8 = "fp8"
 
     def __str__(self) -> str:
         return self.value
 
     @property
+    def is_quantised(self) -> bool:
+        """Whether only the operands of large products have this format, and all else a wider one."""
+        return self in (Precision.INT8, Precision.FP8)
+
+    def floats_on(self, device: str) -> "Precision":
+        """That of the tensors between layers."""
+        if not self.is_quantised:
+            return self
+        return Precision.FP32 if device == "cpu" else Precision.FP16
+
+    @property
     def dtype(self) -> torch.dtype:
-        return {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[self.value]
+        """Of the weights that a GPU's engine starts from."""
+        return {"fp32": torch.float32, "bf16": torch.bfloat16}.get(self.value, torch.float16)
 
     @classmethod
     def parse(cls, name: str) -> "Precision | None":
@@ -27,4 +41,9 @@ class Precision(str, enum.Enum):
         try:
             return cls(name)
         except ValueError:
-            raise EngineError(f"There is no precision {name!r}. Use auto, fp32, fp16 or bf16.") from None
+            raise EngineError(
+                f"There is no precision {name!r}. Use auto, fp32, fp16, bf16, int8 or fp8."
+            ) from None
+
+
+FLOATS = (Precision.FP32, Precision.FP16, Precision.BF16)

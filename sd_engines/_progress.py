@@ -29,3 +29,25 @@ class Progress:
     @property
     def cancelled(self) -> bool:
         return self._cancelled.is_set()
+
+
+class Leg(Progress):
+    """One part's share of the whole work's progress."""
+
+    def __init__(self, whole: Progress, start: float, end: float, title: str | None = None) -> None:
+        super().__init__()
+        self._whole, self._start, self._end, self._title = whole, start, end, title
+
+    @classmethod
+    def at(cls, whole: Progress, title: str) -> "Leg":
+        """For a part that only tells its stages."""
+        return cls(whole, whole.fraction, whole.fraction, title)
+
+    def report(self, fraction: float, stage: str) -> None:
+        titled = f"{self._title}: {stage}" if self._title else stage
+        self._whole.report(self._start + fraction * (self._end - self._start), titled)
+        self.fraction, self.stage = fraction, stage
+
+    @property
+    def cancelled(self) -> bool:
+        return self._whole.cancelled

@@ -20,6 +20,7 @@ from ._weights.lazy import Weights
 @dataclass(frozen=True)
 class Reference:
     name: str
+    module: torch.nn.Module
     dtype: torch.dtype
     run: Callable[[Call], Outputs]
     """The module as its owner runs it: the time to beat."""
@@ -50,6 +51,7 @@ def library_reference(architecture: Architecture, module: torch.nn.Module) -> Re
     dtype = next(module.parameters()).dtype
     return Reference(
         "transformers" if type(module).__module__.startswith("transformers.") else "diffusers",
+        module,
         dtype,
         lambda call: architecture.run_module(module, call, dtype),
         lambda call: architecture.run_module(module, call, torch.float32),

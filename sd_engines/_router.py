@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ._architecture import Architecture
-from ._engine import Engine, Recipe, Role, Upsampling
+from ._engine import GRAPH_VERSION, Engine, Recipe, Role, Upsampling
 from ._precision import Precision
 from ._presets import BUILT_IN
 from ._profiles import PIXELS_PER_LATENT, Bounds, CallShape, Profile
 from ._spans import largest_batch
+from ._step_cache.schedule import Cut
 
 _KINDS = ("baked", "shared")
 _BACKENDS = ("trt", "ort")
+_SLOWEST_CACHED = 0.8
+"""The speed-up of a whole call at which the steps that a cache saves still make up for it."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,14 @@ class Demand:
     """The pairs of back end and device that can run here."""
     precision: Precision
     any_precision: bool = False
-    """Whether another precision will do when no engine of the wanted one fits."""
+    """Whether another precision will do when no engine of the wanted one fits. A quantised one never does."""
     only_faster: bool = False
     """Whether to refuse a call rather than give it to an engine that measured slower than PyTorch."""
     engine_id: str | None = None
     prefer_faster: bool = False
     """Whether an engine that measured slower is the last resort."""
+    cut: Cut = ()
+    """The one that the caller's step cache needs."""
     has_weights_for: Callable[[Recipe], bool] = lambda recipe: recipe.fingerprint is None
     """Whether the caller's weights are those that are baked in, if any are."""
     has_adapter: bool = False
@@ -73,10 +78,10 @@ def route(engines: Sequence[Engine], demand: Demand, shape: CallShape) -> Route 
 
     routes.sort(key=lambda route: _rank(route.engine, demand, shape))
     fitting = [route.engine for route in routes]
-    unfit = ("failed", "slower") if demand.only_faster else ("failed",)
     for candidate in routes:
         engine = candidate.engine
-        if engine.status not in unfit and (not engine.recipe.refit or _refit_pays(engine, fitting, demand)):
+        is_unfit = engine.status == "failed" or (demand.only_faster and _is_slower(engine, demand))
+        if not is_unfit and (not engine.recipe.refit or _refit_pays(engine, fitting, demand)):
             return candidate
     slower = fitting[0] if fitting[0].status == "slower" else None
     return Refusal(_verdict(fitting[0]), all(engine.recipe.refit for engine in fitting), slower)
@@ -85,9 +90,10 @@ def route(engines: Sequence[Engine], demand: Demand, shape: CallShape) -> Route 
 def _candidates(engines: Sequence[Engine], demand: Demand) -> list[Engine] | Refusal:
     family = demand.architecture.family
     if demand.engine_id is not None:
-        engines = [engine for engine in engines if engine.id == demand.engine_id]
-        if not engines:
+        if not (chosen := [engine for engine in engines if engine.id == demand.engine_id]):
             return Refusal(f"the chosen engine {demand.engine_id} is gone or damaged; choose Automatic")
+        twin = replace(chosen[0].recipe, cut=demand.cut, graph_version=GRAPH_VERSION)
+        engines = chosen + [engine for engine in engines if demand.cut and engine.recipe == twin]
         if engines[0].recipe.architecture != demand.architecture.key:
             return Refusal(
                 f"the chosen engine is for another architecture ({engines[0].family}) than this "
@@ -101,7 +107,7 @@ def _candidates(engines: Sequence[Engine], demand: Demand) -> list[Engine] | Ref
         engine
         for engine in ours
         if (engine.recipe.backend, engine.recipe.device) in demand.targets
-        and (demand.any_precision or engine.recipe.precision is demand.precision)
+        and _has_precision_for(engine, demand)
     ]
     reason = f"the {family} engines are for another device, back end or precision; export one here"
     if not runnable:
@@ -111,6 +117,18 @@ def _candidates(engines: Sequence[Engine], demand: Demand) -> list[Engine] | Ref
         return Refusal(reason, new_engine_helps=True)
     reason = f"engine {fresh[0].id} has other weights baked in; export a shared engine, which takes any"
     return [each for each in fresh if demand.has_weights_for(each.recipe)] or Refusal(reason, True)
+
+
+def _has_precision_for(engine: Engine, demand: Demand) -> bool:
+    precision = engine.recipe.precision
+    is_allowed = demand.engine_id is not None or not precision.is_quantised
+    return precision is demand.precision or (demand.any_precision and is_allowed)
+
+
+def _is_slower(engine: Engine, demand: Demand) -> bool:
+    if engine.status != "slower" or engine.check is None:
+        return False
+    return not (demand.cut and engine.recipe.cut == demand.cut and engine.check.speedup > _SLOWEST_CACHED)
 
 
 def _refit_pays(engine: Engine, fitting: Sequence[Engine], demand: Demand) -> bool:
@@ -155,12 +173,14 @@ def _rank(engine: Engine, demand: Demand, shape: CallShape) -> tuple[object, ...
     recipe = engine.recipe
     return (
         recipe.precision is not demand.precision,
-        demand.prefer_faster and engine.status == "slower",
+        bool(demand.cut) and recipe.cut != demand.cut,
+        demand.prefer_faster and _is_slower(engine, demand),
         _place(recipe.kind, _KINDS),
         _place(recipe.backend, _BACKENDS),
         not recipe.refit,
         *_nearness(recipe.profile, shape),
         -recipe.graph_version,
+        len(recipe.cut),
         engine.id,
     )
 

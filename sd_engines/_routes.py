@@ -7,9 +7,9 @@ from typing import Any
 from fastapi import APIRouter, Body, HTTPException, params
 
 from ._errors import EngineError, UnknownEngine
-from ._export import Request
 from ._listing import to_json
 from ._progress import Progress
+from ._request import Request
 from ._service import Service
 from ._staleness import entries_here
 

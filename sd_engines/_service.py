@@ -8,11 +8,12 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
+from ._bench.quality import Showing
 from ._bench.result import Result
 from ._engine import Engine
 from ._errors import Cancelled, EngineError, one_line
-from ._export import Request
 from ._progress import Progress
+from ._request import Request
 from ._store import Store
 
 _T = TypeVar("_T")
@@ -34,6 +35,9 @@ class Service(Protocol):
 
     def bench(self, progress: Progress) -> Result:
         """Races every contender on the selected checkpoint. It waits as an export does."""
+
+    def compare(self, prompt: str, progress: Progress) -> list[Showing]:
+        """Draws the prompt in every speed mode, and exports the engines that this takes."""
 
     def remove(self, engine_id: str) -> None: ...
 

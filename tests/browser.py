@@ -49,7 +49,7 @@ class Tab:
         self.part(name).locator("li", has_text=text).first.click()
 
     def unfold(self, title):
-        self.part(title.lower()).get_by_text(title, exact=True).first.click()
+        self.part(title.lower().replace(" ", "_")).get_by_text(title, exact=True).first.click()
 
     def set_static_ranges(self, side_px):
         self.unfold("Advanced")

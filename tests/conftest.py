@@ -39,3 +39,24 @@ def engine_runs(monkeypatch):
 
     monkeypatch.setattr(OrtRunner, "run", recorded)
     return runs
+
+
+@pytest.fixture
+def reused(monkeypatch):
+    """For each call that has a step: its number, and whether the middle stage stayed idle."""
+    from sd_engines._step_cache.runner import CutRunner
+
+    calls, run_step = [], CutRunner.run_step
+
+    def recorded(self, inputs, step):
+        span, runs = self._stages[1], []
+        run = span.run
+        span.run = lambda given: runs.append(given) or run(given)
+        try:
+            return run_step(self, inputs, step)
+        finally:
+            del span.run
+            calls.append((step.number, not runs))
+
+    monkeypatch.setattr(CutRunner, "run_step", recorded)
+    return calls

@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 
 from sd_engines._binding import Binding
-from sd_engines._export import Request, export
+from sd_engines._export import export
 from sd_engines._progress import Progress
 from sd_engines._reading import read_model
+from sd_engines._request import Request
 from tests import models
 
 SMALL = {"batch": [1, 1, 2], "height_px": [32, 64, 128], "width_px": [32, 64, 128], "tokens": [75, 75, 150]}

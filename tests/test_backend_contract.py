@@ -1,5 +1,7 @@
 """What every back end must do, on every device."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from sd_engines._binding import Binding
 from sd_engines._precision import Precision
 from sd_engines._reading import read_model
 from sd_engines._unet.call import UNetCall
+from sd_engines.ort_backend import _providers
 from tests import models
 from tests.engines import export_small
 from tests.ort import standin as ort_cuda
@@ -17,7 +20,7 @@ LIMITS = {Precision.FP32: 1e-4, Precision.FP16: 1e-2, Precision.BF16: 8e-2}
 ON_A_GPU = ["ort cuda inputs", "trt cuda inputs", "trt cuda refit"]
 ELSEWHERE = [
     "ort cpu inputs",
-    "ort cramped inputs",
+    "ort uploading inputs",
     "ort standin inputs",
     "trt rtx inputs",
     "trt classic refit",
@@ -28,8 +31,11 @@ ELSEWHERE = [
 def setup(request, monkeypatch):
     """The back end, where it runs, and how it takes weights."""
     backend, place, weights = request.param.split()
-    if place == "cramped":  # weights then go in as inputs, as they do on a GPU
-        monkeypatch.setattr("sd_engines.ort_backend._runner._ROOM_TO_PACK", float("inf"))
+    if place == "uploading":  # as on DirectML, which takes the CPU's tensors too
+        monkeypatch.setitem(_providers._NAMES, "directml", "CPUExecutionProvider")
+        monkeypatch.setattr(
+            "sd_engines.ort_backend._backend.open_provider", partial(_providers.Provider, "directml")
+        )
     elif place == "standin":
         ort_cuda.install(monkeypatch)
     elif place in ("rtx", "classic"):

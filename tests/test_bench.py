@@ -1,6 +1,7 @@
 import json
 import operator
 import os
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -55,7 +56,7 @@ def quick_race(binding, *names, progress=None, rounds=1):
 
 def little_reference(*_):
     """Quick to trace. No engine matches it."""
-    return Reference("sine", torch.float32, *[lambda call: [call.latent.sin()]] * 2)
+    return Reference("sine", torch.nn.Identity(), torch.float32, *[lambda call: [call.latent.sin()]] * 2)
 
 
 def test_everyone_races_and_the_released_keys_describe_the_first_engine(bench, engine_runs):
@@ -198,3 +199,25 @@ def test_cancelling_stops_the_race_and_leaves_nothing(monkeypatch, tmp_path):
     with pytest.raises(Cancelled):
         quick_race(binding, "ort", progress=progress)
     assert (binding.loaded_key, list(tmp_path.iterdir())) == (None, [])
+
+
+def test_rivals_int8_caches_and_the_profile_join_the_race(bench, reused, monkeypatch):
+    monkeypatch.setattr("sd_engines._quantising.calibration._MOST_RUNS", 2)
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    flags = (
+        "--contenders",
+        "ort,traced,openvino",
+        "--precision",
+        "int8",
+        "--step-cache",
+        "fast",
+        "--profile",
+    )
+    result = json.loads(bench(*flags, "--tokens", "150", "--rounds", "1", "--json").out)
+    errors = {each["name"]: each["error"] for each in result["contenders"]}
+    assert list(errors) == ["eager", "ort", "ort-int8", "traced", "ort+fast", "ort-int8+fast"]
+    assert max(errors["ort"], errors["traced"]) < 1e-4 < errors["ort-int8"]
+    assert "pip install openvino" in result["skipped"][0]["reason"]
+    assert (result["context_length"], sum(was_reused for _, was_reused in reused)) == (154, 2 * 11)
+    # The pair's shared start is all that so narrow a model saves.
+    assert all(0.8 < each["operations"] / each["eager_operations"] < 1 for each in result["profiles"])

@@ -13,7 +13,6 @@ from sd_engines._graphs.ports import Ports
 from sd_engines._parking import Parking
 from sd_engines._precision import Precision
 from sd_engines._presets import find_preset
-from sd_engines._unet.graph import write_unet
 from sd_engines._unet.layouts import LAYOUTS
 from sd_engines.ort_backend._cuda_layers import CudaLayers
 from sd_engines.trt_backend import _bindings, _builder, _child
@@ -32,7 +31,7 @@ LAYERS = {"trt": lambda *arguments: TrtLayers(*arguments, are_inputs=True), "ort
 def graph_of(backend, layout):
     architecture = layout.architecture()
     layers = LAYERS[backend](architecture.weight_shapes, Precision.FP16)
-    return write_unet(architecture, layers, Upsampling.CROP_LAST)
+    return architecture.write(layers, Upsampling.CROP_LAST)
 
 
 def bytes_on_the_gpu(backend, layout):

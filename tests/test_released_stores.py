@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import torch
@@ -13,7 +14,7 @@ from sd_engines._reading import read_model
 from sd_engines._reference import library_module, library_reference
 from sd_engines._store import Store
 from sd_engines._unet.call import UNetCall
-from tests import models
+from tests import models, parts
 
 STORES = Path(__file__).with_name("stores")
 
@@ -53,3 +54,26 @@ def test_format_2_names_a_compiled_engine_as_it_always_has():
     (engine,) = Store(STORES / "format-1").engines()
     recipe = Recipe.from_json(engine.recipe.to_json() | {"backend": "trt", "target": "sm89", "refit": True})
     assert recipe.id == "163eb38420ae"
+
+
+def test_format_3_runs_a_text_encoder(tmp_path, engine_runs):
+    store = Store(shutil.copytree(STORES / "format-3", tmp_path / "store"))
+    pipe, tokens = SimpleNamespace(text_encoder=parts.t5()), torch.arange(12)[None]
+    expected = pipe.text_encoder(tokens)[0]
+    (engine,) = store.engines()
+    assert (
+        models.error(sd_engines.accelerate(pipe, "ort", store.root).text_encoder(tokens)[0], expected) < 1e-4
+    )
+    assert engine_runs
+    assert [entry.id for entry in store.entries()] == [engine.id]
+
+
+def test_format_4_runs_in_stages(tmp_path, reused):
+    store = Store(shutil.copytree(STORES / "format-4", tmp_path / "store"))
+    (engine,) = store.engines()
+    arguments, expected = models.example(models.shared(), height=9)
+    unet = sd_engines.load_unet(models.shared().state_dict(), store=store.root, step_cache={"every": 2})
+    for step in range(2):
+        assert models.error(unet(*arguments, step=(step, 2)), expected) < 1e-4
+    assert reused == [(0, False), (1, True)]
+    assert [entry.id for entry in store.entries()] == [engine.id]

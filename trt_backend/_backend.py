@@ -14,11 +14,13 @@ from .._errors import EngineError
 from .._graphs.builder import GraphBuilder
 from .._machine import processor_name
 from .._precision import Precision
+from .._step_cache.runner import joined
+from .._step_cache.stages import stems
 from . import _process
 from ._bindings import TensorRt, find
 from ._builder import TrtBuilder
 from ._child import Job
-from ._runner import TrtRunner
+from ._runner import Scratch, TrtRunner
 
 _MOST_SECONDS_TO_START = 120
 
@@ -33,7 +35,10 @@ class TrtBackend(TrtBuilder):
             self.target = f"{self.target} {processor_name(device)} on {sys.platform}"
 
     def load(self, engine: Engine) -> Runner:
-        return TrtRunner(self._trt, engine, self._device)
+        scratch, paths = Scratch(), [engine.folder / f"{stem}.plan" for stem in stems(engine.recipe.cut)]
+        return joined(
+            [TrtRunner(self._trt, path, engine.recipe.weights, self._device, scratch) for path in paths]
+        )
 
     def runner_key(self, engine: Engine) -> Hashable:
         return engine.folder, engine.files

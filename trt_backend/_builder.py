@@ -13,18 +13,16 @@ from .._graphs.ports import Ports
 from .._install.editions import RTX
 from .._layouts import random_model
 from .._model import Model
-from .._precision import Precision
-from .._progress import Progress
+from .._precision import FLOATS, Precision
+from .._progress import Leg, Progress
 from .._spans import spans
+from .._step_cache.stages import write_graphs
 from . import _process
 from ._bindings import TensorRt, find
 from ._child import Job, Shapes
-from ._layers import TrtLayers
+from ._layers import QuantisedLayers, TrtLayers
 
-GRAPH_FILE = "model.onnx"
-PLAN_FILE = "model.plan"
-
-_TURING = 75
+_TURING, _ADA = 75, 89
 _FIRST_FRACTION, _LAST_FRACTION = 0.1, 0.8
 
 
@@ -44,26 +42,29 @@ class TrtBuilder:
 
     def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
         progress.report(_FIRST_FRACTION, "Writing the graph")
-        architecture = model.architecture
-        layers = TrtLayers(architecture.weight_shapes, recipe.precision, recipe.weights is WeightMode.INPUTS)
-        graph = architecture.write(layers, recipe.upsampling)
-        (folder / GRAPH_FILE).write_bytes(graph.SerializeToString())
+        graphs = dict(write_graphs(model.architecture, recipe, lambda: _layers(model, recipe)))
+        start, nodes = _FIRST_FRACTION, sum(len(graph.graph.node) for graph in graphs.values())
+        for stem, graph in graphs.items():
+            end = start + len(graph.graph.node) / nodes * (_LAST_FRACTION - _FIRST_FRACTION)
+            self._build_plan(graph, model, recipe, folder / f"{stem}.onnx", Leg(progress, start, end))
+            start = end
 
-        def report(fraction: float) -> None:
-            progress.report(_FIRST_FRACTION + fraction * (_LAST_FRACTION - _FIRST_FRACTION), "Building")
-
-        ports = Ports(graph)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+    def _build_plan(
+        self, graph: onnx.ModelProto, model: Model, recipe: Recipe, path: Path, progress: Progress
+    ) -> None:
+        path.write_bytes(graph.SerializeToString())
+        architecture, ports = model.architecture, Ports(graph)
+        with tempfile.TemporaryDirectory(dir=path.parent.parent) as scratch:
             job = Job(
                 self._trt.module_name,
                 self._gpu_arch,
-                str(_graph_to_build(graph, model, recipe.weights, Path(scratch, GRAPH_FILE), progress)),
-                str(folder / PLAN_FILE),
+                str(_graph_to_build(graph, model, recipe.weights, Path(scratch, path.name), progress)),
+                str(path.with_suffix(".plan")),
                 [_profile(ports, architecture.corners(span)) for span in spans(architecture, recipe.profile)],
                 [port.name for weight, port in ports.weights.items() if weight.form == "channels_last"],
                 [port.name for port in ports.weights.values()] if recipe.refit else [],
             )
-            news = _process.run(job, self._gpu_index, report)
+            news = _process.run(job, self._gpu_index, lambda fraction: progress.report(fraction, "Building"))
         if news.error:
             log = "".join(f"\n  {line}" for line in news.last_words)
             raise BuildFailed(
@@ -80,9 +81,15 @@ def open_builder(gpu_arch: int) -> TrtBuilder:
 
 def _precisions(trt: TensorRt, gpu_arch: int) -> tuple[Precision, ...]:
     if gpu_arch > _TURING:
-        return tuple(Precision)
+        return tuple(Precision) if gpu_arch >= _ADA else (*FLOATS, Precision.INT8)
     # Turing has no bf16, and there TensorRT-RTX gives zeros for fp32 products of dynamic shape.
-    return (Precision.FP16,) if trt.is_rtx else (Precision.FP32, Precision.FP16)
+    return (Precision.FP16,) if trt.is_rtx else (Precision.FP32, Precision.FP16, Precision.INT8)
+
+
+def _layers(model: Model, recipe: Recipe) -> TrtLayers:
+    if recipe.precision.is_quantised:
+        return QuantisedLayers(model.weights.shapes, recipe.precision)
+    return TrtLayers(model.weights.shapes, recipe.precision, recipe.weights is WeightMode.INPUTS)
 
 
 def _graph_to_build(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from .._graphs.builder import Value
+from .._graphs.builder import QUANTISED_OPSET, Value
 from .._graphs.layers import Layers
 from .._graphs.weight_inputs import WeightInput
 from .._precision import Precision
@@ -68,3 +68,41 @@ class TrtLayers(Layers):
     def _summed_in_fp32(self, op_type: str, a: Value, b: Value, **attributes: int) -> Value:
         """The casts cost nothing: they ask for PyTorch's accumulator, in place of one in half precision."""
         return self.narrow(self.graph.op(op_type, self.widen(a), self.widen(b), **attributes))
+
+
+class QuantisedLayers(TrtLayers):
+    """fp16, with the pairs of QuantizeLinear and DequantizeLinear by which the builder picks kernels."""
+
+    def __init__(self, weight_shapes: Mapping[str, Shape], operands: Precision) -> None:
+        super().__init__(weight_shapes, Precision.FP16, are_inputs=False)
+        self.graph.opset = QUANTISED_OPSET
+        self._operands = operands
+        self._rounded: dict[Value, Value] = {}
+
+    def conv(self, name: str, image: Value, stride: int = 1, is_padded: bool = True) -> Value:
+        if not self.is_quantised(name):
+            return super().conv(name, image, stride, is_padded)
+        shape = self._shapes[f"{name}.weight"]
+        operands = self._round(name, image, -1, 1, 1), self._weight(name, shape), self.weight(f"{name}.bias")
+        return self.graph.op("Conv", *operands, pads=[is_padded * (shape[-1] // 2)] * 4, strides=[stride] * 2)
+
+    def linear(self, name: str, tokens: Value) -> Value:
+        if not self.is_quantised(name):
+            return super().linear(name, tokens)
+        weight = self._weight(name, self._shapes[f"{name}.weight"][:2])
+        product = self.graph.op("Gemm", self._round(name, tokens, -1), weight, transB=1)
+        return self.add(product, self.weight(f"{name}.bias")) if f"{name}.bias" in self._shapes else product
+
+    def _round(self, name: str, x: Value, *scale_shape: int) -> Value:
+        graph = self.graph
+        if x not in self._rounded:
+            scaled = graph.op("Mul", x, self.reshape(self.weight(f"{name}.input_scale"), *scale_shape))
+            one, zero = graph.constant(1.0, "float16"), graph.zero(self._operands)
+            self._rounded[x] = graph.op(
+                "DequantizeLinear", graph.op("QuantizeLinear", scaled, one, zero), one, zero
+            )
+        return self._rounded[x]
+
+    def _weight(self, name: str, shape: Shape) -> Value:
+        rounded = self.graph.weight(f"{name}.weight", self._operands, shape)
+        return self.graph.op("DequantizeLinear", rounded, self.weight(f"{name}.weight_scale"), axis=0)

@@ -12,6 +12,7 @@ import torch
 from .._errors import EngineError, one_line
 from .._graphs.ports import Tensors
 from .._machine import out_of_memory, torch_memory_errors
+from .._step_cache.stages import WHOLE
 from .._store import write_whole
 from .._weights.lazy import Shape
 from ._bindings import TensorRt
@@ -57,7 +58,7 @@ class Plan:
     def __init__(self, trt: TensorRt, path: Path, stream_handle: int) -> None:
         self._trt = trt
         self._stream_handle = stream_handle
-        self._cache_path = path.with_name(CACHE_FILE)
+        self._cache_path = path.with_name(CACHE_FILE) if path.stem == WHOLE else path.with_suffix(".cache")
         runtime = trt.api.Runtime(trt.logger)
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             engine = _require(runtime.deserialize_cuda_engine(data), "deserialize_cuda_engine")

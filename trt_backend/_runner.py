@@ -1,14 +1,15 @@
 """Runs a plan on torch's own memory, as a CUDA graph from the second call of each shape."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import onnx
 import torch
 
 from .._call import Outputs
-from .._engine import Engine, WeightMode
+from .._engine import WeightMode
 from .._errors import EngineError
 from .._gpu import Stream
 from .._graphs.device_weights import DeviceWeights
@@ -16,7 +17,6 @@ from .._graphs.ports import Ports, Tensors, lead_shape
 from .._machine import require_room, return_freed_memory
 from .._weights.lazy import Weights
 from ._bindings import TensorRt
-from ._builder import GRAPH_FILE, PLAN_FILE
 from ._plan import Context, Plan, runtime_errors
 
 MOST_SHAPES = 6
@@ -37,14 +37,30 @@ class _Lane:
     launch: Callable[[], None] | None = None
 
 
+@dataclass
+class Scratch:
+    """The memory that calls of one size share, in all stages of an engine, since they never overlap."""
+
+    memory: torch.Tensor | None = None
+    lanes: list[dict[_Key, _Lane]] = field(default_factory=list)
+    """Those of each stage, which point into it."""
+
+    def free(self) -> None:
+        for each in self.lanes:
+            each.clear()
+        self.memory = None
+
+
 class TrtRunner:
-    def __init__(self, trt: TensorRt, engine: Engine, device: torch.device) -> None:
+    def __init__(
+        self, trt: TensorRt, plan_path: Path, mode: WeightMode, device: torch.device, scratch: Scratch
+    ) -> None:
         self._trt = trt
         self._device = device
-        self._mode = engine.recipe.weights
-        self._plan_path = engine.folder / PLAN_FILE
+        self._mode = mode
+        self._plan_path = plan_path
         with runtime_errors(trt, "load the engine"):
-            self._ports = Ports(onnx.load(engine.folder / GRAPH_FILE))
+            self.ports = Ports(onnx.load(plan_path.with_suffix(".onnx")))
             self._stream = Stream(device)
         self._plan: Plan | None = None
         self._weights: DeviceWeights | None = None
@@ -52,28 +68,30 @@ class TrtRunner:
         self._contexts: dict[_Key, Context] = {}
         """From the least to the most recently used."""
         self._lanes: dict[_Key, _Lane] = {}
-        self._scratch: torch.Tensor | None = None
+        self._scratch = scratch
+        scratch.lanes.append(self._lanes)
 
     def copied(self, weights: Weights) -> Collection[str]:
         if self._mode is WeightMode.INPUTS:
-            return DeviceWeights(self._ports.weights, weights, self._device).copied_sources()
+            return DeviceWeights(self.ports.weights, weights, self._device).copied_sources()
         return weights.keys()
 
     def bind(self, weights: Weights) -> None:
         self.trim()
         with runtime_errors(self._trt, "load the engine"), self._stream.joined():
             if self._plan is None:
-                inside = () if self._mode is WeightMode.INPUTS else self._ports.weights.values()
+                inside = () if self._mode is WeightMode.INPUTS else self.ports.weights.values()
                 require_room(self._device, sum(port.size_bytes for port in inside), "loading the engine")
                 self._plan = Plan(self._trt, self._plan_path, self._stream.handle)
             if self._mode is WeightMode.INPUTS:
-                self._weights = DeviceWeights(self._ports.weights, weights, self._device)
+                self._weights = DeviceWeights(self.ports.weights, weights, self._device)
             elif self._mode is WeightMode.REFIT:
                 self._stream.wait()
-                self._plan.refit(DeviceWeights(self._ports.weights, weights, torch.device("cpu")).tensors())
+                self._plan.refit(DeviceWeights(self.ports.weights, weights, torch.device("cpu")).tensors())
 
     def run(self, inputs: Tensors) -> Outputs:
-        key = _Key(frozenset(self._ports.sizes_of(inputs).items()), lead_shape(inputs)[2:], frozenset(inputs))
+        inputs = self.ports.completed(inputs)
+        key = _Key(frozenset(self.ports.sizes_of(inputs).items()), lead_shape(inputs)[2:], frozenset(inputs))
         with runtime_errors(self._trt, "run the engine"), torch.inference_mode(False), torch.no_grad():
             if self._weights is not None and not self._weights.are_current():
                 self._lanes.clear()
@@ -90,11 +108,10 @@ class TrtRunner:
                 else:
                     lane.launch = lane.launch or self._captured(context)
                     lane.launch()
-            return [lane.buffers[port.name].clone() for port in self._ports.outputs]
+            return [lane.buffers[port.name].clone() for port in self.ports.outputs]
 
     def trim(self) -> None:
-        self._lanes.clear()
-        self._scratch = None
+        self._scratch.free()
 
     def unbind(self) -> None:
         self.trim()
@@ -126,21 +143,20 @@ class TrtRunner:
                     self._stream.wait()
                     self._lanes.pop(oldest, None)
                     self._contexts.pop(oldest).close()
-                shapes = {name: port.shape_in(dict(key.sizes)) for name, port in self._ports.inputs.items()}
+                shapes = {name: port.shape_in(dict(key.sizes)) for name, port in self.ports.inputs.items()}
                 context = self._loaded_plan.new_context(shapes)
         self._contexts[key] = context
         return context
 
     def _new_lane(self, key: _Key, context: Context) -> _Lane:
-        """Calls of one size share their scratch memory, since they never overlap."""
         is_same_size = all(other.picture_size == key.picture_size for other in self._lanes)
-        weights = self._weights.tensors() if self._weights else {}
-        if self._scratch is None or self._scratch.numel() < context.scratch_bytes or not is_same_size:
-            self.trim()
+        weights, scratch = self._weights.tensors() if self._weights else {}, self._scratch
+        if scratch.memory is None or scratch.memory.numel() < context.scratch_bytes or not is_same_size:
+            scratch.free()
             require_room(self._device, context.scratch_bytes, "a call of this size")
-            self._scratch = torch.empty(context.scratch_bytes, dtype=torch.uint8, device=self._device)
+            scratch.memory = torch.empty(context.scratch_bytes, dtype=torch.uint8, device=self._device)
 
-        ports = [*self._ports.inputs.values(), *self._ports.outputs]
+        ports = [*self.ports.inputs.values(), *self.ports.outputs]
         absent = [port for port in ports if port.is_optional and port.name not in key.given]
         buffers = {
             port.name: torch.empty(port.shape_in(dict(key.sizes)), dtype=port.dtype, device=self._device)
@@ -152,7 +168,7 @@ class TrtRunner:
             zeros = torch.zeros(most, dtype=absent[0].dtype, device=self._device)
             buffers |= {port.name: zeros for port in absent}
         with self._stream.joined():
-            context.point_at({**weights, **buffers}, self._scratch)
+            context.point_at({**weights, **buffers}, scratch.memory)
         return _Lane(buffers)
 
     def _captured(self, context: Context) -> Callable[[], None]:

@@ -10,13 +10,13 @@ from .. import _doctor
 from .._backends import BACKENDS
 from .._engine import Engine
 from .._errors import EngineError
-from .._export import Request
 from .._listing import verdict
 from .._presets import BUILT_IN, CUSTOM, DEFAULT, all_presets, find_preset, remove_preset, save_preset
 from .._profiles import Profile
+from .._request import Request
 from .._service import Service
 from .._staleness import entries_here
-from . import _chart, _html
+from . import _chart, _html, _modes
 from ._jobs import JobSlot, View, refusal
 
 AXES = {"width_px": "Width", "height_px": "Height", "batch": "Batch size", "tokens": "Prompt tokens"}
@@ -36,6 +36,7 @@ class Actions:
         self.exports = JobSlot("export", partial(self._built, "Exported"))
         self.rebuilds = JobSlot("rebuild", partial(self._built, "Rebuilt"))
         self.benchmarks = JobSlot("benchmark", _chart.benchmark, keeps_result=True)
+        self.comparisons = JobSlot("comparison", _modes.side_by_side, keeps_result=True)
 
     def preset_names(self) -> list[str]:
         try:
@@ -133,6 +134,12 @@ class Actions:
 
     def bench(self) -> Iterator[View]:
         yield from self.benchmarks.run(None, None, self._service.bench)
+
+    def compare(self, prompt: str) -> Iterator[View]:
+        if prompt.strip():
+            yield from self.comparisons.run(prompt, prompt, partial(self._service.compare, prompt))
+        else:
+            yield refusal("Type a prompt first.")
 
     def examine(self) -> Iterator[tuple[str, Update]]:
         """The findings, and the button."""

@@ -8,7 +8,7 @@ import gradio as gr
 from .._precision import Precision
 from .._presets import CUSTOM, DEFAULT
 from .._service import Service
-from . import _chart, _html
+from . import _chart, _html, _modes
 from ._actions import AXES, BACKEND_CHOICES, MODEL_CHOICES, WEIGHT_CHOICES, Actions
 from ._jobs import JobSlot, View
 
@@ -25,6 +25,10 @@ _WEIGHTS = (
 _BENCHMARK = (
     "Races torch.compile and every kind of engine against eager PyTorch, on the selected checkpoint. It "
     "takes several minutes, other jobs wait for it, and your engines stay as they are."
+)
+_MODES = (
+    "A step cache and INT8 are faster still, and change the picture a little. This draws your prompt in each "
+    "mode. It exports the two engines that it needs, which takes some minutes; they stay for you to use."
 )
 _DOCTOR = (
     "Tries the driver, the GPU, torch and each runtime, and gives the command that mends what is broken."
@@ -60,7 +64,7 @@ def build_tab(service: Service, has_queue: bool = True) -> gr.Blocks:
 
 class _Tab:
     def __init__(self, preset_names: list[str]) -> None:
-        gr.HTML(f"{_html.STYLE}{_chart.STYLE}<p>{_INTRODUCTION}</p>")
+        gr.HTML(f"{_html.STYLE}{_chart.STYLE}{_modes.STYLE}<p>{_INTRODUCTION}</p>")
         self.status = gr.HTML(elem_id="sd_engines_status")
         with gr.Row(equal_height=False):
             with gr.Column(scale=3):
@@ -68,6 +72,8 @@ class _Tab:
             with gr.Column(scale=2), gr.Accordion("Advanced", open=False, elem_id="sd_engines_advanced"):
                 self._lay_out_ranges()
         self._lay_out_engines()
+        with gr.Accordion("Speed modes", open=False, elem_id="sd_engines_speed_modes"):
+            self._lay_out_modes()
         with gr.Accordion("Benchmark", open=False, elem_id="sd_engines_benchmark"):
             self._lay_out_benchmark()
         with gr.Accordion("Doctor", open=False, elem_id="sd_engines_doctor"):
@@ -119,6 +125,16 @@ class _Tab:
             self.doomed = _dropdown("Engine to delete", [], None, scale=4)
             self.delete = gr.Button("Delete", elem_id="sd_engines_delete")
             self.refresh = gr.Button("Refresh", elem_id="sd_engines_refresh")
+
+    def _lay_out_modes(self) -> None:
+        gr.HTML(f"<p>{_MODES}</p>")
+        with gr.Row():
+            self.prompt = gr.Textbox(
+                label="Prompt to compare", max_lines=1, scale=4, elem_id="sd_engines_trial"
+            )
+            self.compare = gr.Button("Compare", elem_id="sd_engines_compare")
+            self.cancel_compare = _cancel_button("cancel_compare")
+        self.modes = gr.HTML(elem_id="sd_engines_modes")
 
     def _lay_out_benchmark(self) -> None:
         with gr.Row():
@@ -177,6 +193,9 @@ class _Tab:
             actions.rebuilds, actions.rebuild, [self.stale], self.rebuilt, self.rebuild, self.cancel_rebuild
         )
         wire_job(actions.benchmarks, actions.bench, [], self.race, self.bench, self.cancel_bench)
+        wire_job(
+            actions.comparisons, actions.compare, [self.prompt], self.modes, self.compare, self.cancel_compare
+        )
         self.examine.click(**_event(streamed(actions.examine), [], [self.findings, self.examine]))
 
 

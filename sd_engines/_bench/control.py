@@ -8,14 +8,13 @@ from .._engine import WeightMode
 from .._errors import EngineError
 from .._export import export
 from .._layouts import random_model
-from .._progress import Progress
+from .._progress import Leg, Progress
 from .._unet.architecture import UNetArchitecture
 from .._unet.call import UNetCall
 from .engine import Loaded
 from .hardware import settled_bytes
 from .host import DiffusersHost
 from .result import Contender
-from .track import Leg
 
 
 def race_with_controlnet(unet: DiffusersHost, loaded: Loaded, progress: Progress) -> Contender:

@@ -13,18 +13,19 @@ from .._binding import Binding
 from .._call import Call, Outputs
 from .._check import machine
 from .._dispatch import Choice, Dispatcher, Served
-from .._engine import Engine, WeightMode
+from .._engine import Engine
 from .._errors import EngineError
-from .._export import Request, export
+from .._export import export
 from .._listing import verdict
 from .._machine import peak_bytes, timed
-from .._progress import Progress
+from .._progress import Leg, Progress
+from .._request import Request
 from .._store import Store
 from .._unet.call import PictureDenoiser, UNetCall
 from .entrants import Entrant
 from .hardware import settled_bytes
 from .result import Contender, EngineCosts
-from .track import Leg, Track
+from .track import Track
 
 
 class Loaded(NamedTuple):
@@ -36,6 +37,7 @@ class Loaded(NamedTuple):
     request: Request
     track: Track
     steps: "ClockedSteps"
+    bytes_before: int
 
 
 Sequel = Callable[[Loaded, Progress], None]
@@ -50,7 +52,7 @@ def race_engine(
     progress: Progress,
     sequel: Sequel | None = None,
 ) -> Contender:
-    """`sequel` gets an engine that takes any weights, before that is unloaded."""
+    """`sequel` gets the engine before that is unloaded."""
     binding, device = track.binding, track.binding.device
     before = settled_bytes(device)
     with tempfile.TemporaryDirectory() as folder:
@@ -72,8 +74,8 @@ def race_engine(
                 steps.watching_seconds[-track.rounds :],
             )
             most_bytes = peak_bytes()
-            if sequel and request.weights is not WeightMode.BAKED:
-                sequel(Loaded(entrant, engine, store, request, track, steps), progress)
+            if sequel:
+                sequel(Loaded(entrant, engine, store, request, track, steps, before), progress)
         finally:
             binding.unload()
     costs = EngineCosts(
@@ -97,7 +99,7 @@ class ClockedSteps(Dispatcher):
     ) -> None:
         super().__init__(binding, store)
         self._choice = Choice(engine.recipe.precision, engine_id=engine.id)
-        self.call, self._watch = call, watch
+        self.call, self.watch = call, watch
         self.latest: Outputs = ()
         self._runner_began = self._runner_ended = 0.0
         self.routing_seconds: list[float] = []
@@ -123,7 +125,7 @@ class ClockedSteps(Dispatcher):
     def _watch_and_wait(self) -> None:
         """As in a WebUI, the watch runs while a GPU works. What is still queued then is the runner's time."""
         began = time.perf_counter()
-        self._watch()
+        self.watch()
         self.watching_seconds.append(time.perf_counter() - began)
         if self.binding.device.type == "cuda":
             torch.cuda.synchronize(self.binding.device)

@@ -8,6 +8,7 @@ from .._binding import Binding
 from .._engine import WeightMode
 from .._errors import EngineError
 from .._precision import Precision
+from .._step_cache.schedule import Schedule
 
 
 class Entrant(NamedTuple):
@@ -15,6 +16,11 @@ class Entrant(NamedTuple):
     title: str
     backend: str | None = None
     weights: WeightMode | None = None
+    precision: Precision | None = None
+    """If it is quantised."""
+
+    def with_cache(self, schedule: Schedule) -> "Entrant":
+        return self._replace(name=f"{self.name}+{schedule.name}", title=f"{self.title} + {schedule.name}")
 
 
 def _engine(backend: str, weights: WeightMode) -> Entrant:
@@ -22,9 +28,22 @@ def _engine(backend: str, weights: WeightMode) -> Entrant:
     return Entrant(name, f"{BACKENDS[backend].title}, {weights.value}", backend, weights)
 
 
+def _quantised(backend: str, precision: Precision) -> Entrant:
+    title = f"{BACKENDS[backend].title}, {precision.value.upper()}"
+    return Entrant(f"{backend}-{precision}", title, backend, WeightMode.BAKED, precision)
+
+
 EAGER = Entrant("eager", "Eager PyTorch")
 COMPILE = Entrant("compile", "torch.compile")
 _ENTRANTS = (*(_engine(backend, weights) for weights in WeightMode for backend in BACKENDS), COMPILE)
+TRACED = Entrant("traced", "Traced export")
+OPENVINO = Entrant("openvino", "OpenVINO")
+_QUANTISED = (
+    *(_quantised(backend, Precision.INT8) for backend in BACKENDS),
+    _quantised("trt", Precision.FP8),
+)
+_BY_NAME_ONLY = (*_QUANTISED, TRACED, OPENVINO)
+"""Each takes minutes to build."""
 
 
 def line_up(binding: Binding, backend: str = "auto") -> list[Entrant]:
@@ -41,22 +60,33 @@ def line_up(binding: Binding, backend: str = "auto") -> list[Entrant]:
     ]
 
 
+def quantised_in(precision: Precision, binding: Binding) -> Entrant:
+    """On the best back end that has it, or else on one whose result will say why not."""
+    known = [each for each in _QUANTISED if each.precision is precision]
+    return next((each for each in known if each.backend in binding.backends), known[0])
+
+
 def in_order(entrants: Collection[Entrant], precision: Precision) -> list[Entrant]:
     """The engine that a plain export gives is first, since a process has only one peak of memory.
 
     The compiler is last, since it stays in memory.
     """
 
-    def place(entrant: Entrant) -> tuple[int, bool]:
+    def place(entrant: Entrant) -> tuple[int, bool, bool, bool]:
         is_weak = entrant.backend is not None and precision in BACKENDS[entrant.backend].weak_in
-        return [*WeightMode, None].index(entrant.weights), is_weak
+        return (
+            [*WeightMode, None].index(entrant.weights),
+            bool(entrant.precision),
+            is_weak,
+            entrant == COMPILE,
+        )
 
     return sorted(entrants, key=place)
 
 
 def named(names: Collection[str], backend: str = "auto") -> list[Entrant]:
     """Eager PyTorch always runs, named or not."""
-    known = [each for each in _ENTRANTS if each.backend in (None, *backend_names(backend))]
+    known = [each for each in (*_ENTRANTS, *_BY_NAME_ONLY) if each.backend in (None, *backend_names(backend))]
     if unknown := set(names) - {each.name for each in (EAGER, *known)}:
         scope = "" if backend == "auto" else f" with --backend {backend}"
         choices = ", ".join(each.name for each in known)

@@ -1,13 +1,15 @@
 """What the command line can ask of the first engine beside its race, and how that is shown."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
 
+from .._engine import WeightMode
 from .._progress import Progress
 from .control import race_with_controlnet
 from .engine import Loaded
 from .host import DiffusersHost
+from .profile import Profile, profile_step
 from .result import Contender
 from .switch import STEPS_AFTER, Switch, time_switch
 
@@ -18,10 +20,18 @@ class Extras:
     loras: int | None
     switches: int
     has_controlnet: bool
+    wants_profiles: bool
+    profiles: list[Profile] = field(default_factory=list)
     switch: Switch | None = None
     controlled: Contender | None = None
 
     def measure(self, loaded: Loaded, progress: Progress) -> None:
+        recipe = loaded.engine.recipe
+        if self.wants_profiles and (recipe.backend, recipe.device) == ("ort", "cpu"):
+            progress.report(1, "Profiling")
+            self.profiles.append(profile_step(loaded))
+        if recipe.weights is WeightMode.BAKED:
+            return
         if self.loras and not self.switch:
             self.switch = time_switch(self.host, loaded, self.loras, self.switches, progress)
         if self.has_controlnet and not self.controlled:
@@ -33,6 +43,7 @@ class Extras:
         return {
             "switch": switch and asdict(switch) | {"in_eager_steps": switch.in_eager_steps},
             "controlnet": controlled and {key: getattr(controlled, key) for key in keys},
+            "profiles": [profile.to_json() for profile in self.profiles],
         }
 
     def rows(self) -> list[tuple[str, str]]:
@@ -60,4 +71,4 @@ class Extras:
         if controlled := self.controlled:
             step = f"{median(controlled.seconds):.3g} s a step; error {controlled.error:.1e}"
             rows.append(("With a ControlNet", f"{controlled.speedup:.2f}x eager; {step}"))
-        return rows
+        return rows + [row for profile in self.profiles for row in profile.rows()]

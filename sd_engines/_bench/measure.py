@@ -8,18 +8,21 @@ from .._architecture import Architecture
 from .._binding import Binding
 from .._check import Unchecked
 from .._errors import Cancelled, EngineError
-from .._export import Request
 from .._machine import timed, torch_memory_errors
 from .._precision import Precision
 from .._presets import CUSTOM, DEFAULT, Preset
 from .._profiles import CallShape, Profile
-from .._progress import Progress
+from .._progress import Leg, Progress
+from .._request import Request
+from .._step_cache.schedule import Schedule
+from .cached import race_cached
 from .compiled import race_compiled
-from .engine import Sequel, race_engine
-from .entrants import EAGER, Entrant, in_order, line_up
+from .engine import Loaded, Sequel, race_engine
+from .entrants import COMPILE, EAGER, Entrant, in_order, line_up
 from .hardware import Hardware, settled_bytes
 from .result import Contender, Result, Skipped
-from .track import Leg, Track, warm_step
+from .rivals import race_rival
+from .track import Track, warm_step
 
 __all__ = ["Result", "profile_for", "race"]
 
@@ -39,6 +42,7 @@ def race(
     rounds: int | None = None,
     entrants: Sequence[Entrant] | None = None,
     compile_mode: str | None = None,
+    schedules: Sequence[Schedule] = (),
     watch: Callable[[], object] = lambda: None,
     sequel: Sequel | None = None,
 ) -> Result:
@@ -50,7 +54,9 @@ def race(
     precision = precision or binding.usual_precision
     shape = shape or _usual_shape(architecture)
     entrants = in_order(entrants or line_up(binding), precision)
-    preset = Preset(CUSTOM, profile_for(shape.width_px, shape.height_px, shape.unet_batch, shape.frames))
+    preset = Preset(
+        CUSTOM, profile_for(shape.width_px, shape.height_px, shape.unet_batch, shape.frames, shape.tokens)
+    )
 
     progress.report(_START / 2, f"{EAGER.title}: Warming up")
     binding.unload()
@@ -67,12 +73,23 @@ def race(
     track = Track(binding, lambda: reference.run(call), noise, rounds, weight_bytes)
 
     def run(entrant: Entrant, leg: Progress) -> Contender:
-        if entrant.backend is None or entrant.weights is None:
+        if entrant == COMPILE:
             return race_compiled(track, reference, call, compile_mode, leg)
-        request = Request(preset, entrant.backend, precision, entrant.weights)
-        return race_engine(track, entrant, request, call, watch, leg, sequel)
+        if entrant.backend is None or entrant.weights is None:
+            return race_rival(entrant, track, reference, call, leg)
+        request = Request(preset, entrant.backend, entrant.precision or precision, entrant.weights)
+        return race_engine(track, entrant, request, call, watch, leg, follow)
 
-    contenders, skipped, share = [], [], (1 - _START) / len(entrants)
+    def follow(loaded: Loaded, leg: Progress) -> None:
+        """The caches race on the first engine and on the quantised ones."""
+        if sequel:
+            sequel(loaded, leg)
+        if not contenders or loaded.entrant.precision:
+            cached.extend(race_cached(loaded, schedule, leg) for schedule in schedules)
+
+    cached: list[Contender] = []
+    contenders: list[Contender] = []
+    skipped, share = [], (1 - _START) / len(entrants)
     for index, entrant in enumerate(entrants):
         start = _START + index * share
         try:
@@ -87,14 +104,21 @@ def race(
     eager = Contender(EAGER, seconds, seconds, 0.0, weight_bytes + max(0, most_bytes - before))
     hardware = Hardware.of(device)
     return Result(
-        architecture.family, hardware, precision, shape, weight_bytes, [eager, *contenders], skipped
+        architecture.family, hardware, precision, shape, weight_bytes, [eager, *contenders, *cached], skipped
     )
 
 
-def profile_for(width_px: int, height_px: int, unet_batch: int, frames: int | None = None) -> Profile:
+def profile_for(
+    width_px: int, height_px: int, unet_batch: int, frames: int | None = None, tokens: int = 75
+) -> Profile:
     """Of the engines that race."""
     pictures = (unet_batch + 1) // 2
-    ranges = {"batch": [1, pictures, pictures], "height_px": height_px, "width_px": width_px, "tokens": 75}
+    ranges = {
+        "batch": [1, pictures, pictures],
+        "height_px": height_px,
+        "width_px": width_px,
+        "tokens": tokens,
+    }
     return Profile.from_json(ranges | ({"frames": frames} if frames else {}))
 
 

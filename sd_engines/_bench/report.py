@@ -5,6 +5,7 @@ from statistics import median
 from typing import Any
 
 from .._listing import size_text
+from .entrants import EAGER
 from .result import Contender, Result
 
 COLUMNS = ("Rank", "Contender", "Speed-up", "Rounds", "Step", "Error", "Memory", "Build")
@@ -19,6 +20,7 @@ def to_json(subject: str, result: Result) -> dict[str, Any]:
         "precision": result.precision.value,
         "size": result.shape.size,
         "unet_batch": result.shape.unet_batch,
+        "context_length": result.shape.context_length,
         "contenders": [_contender_json(each, result) for each in result.contenders],
         "skipped": [
             {"name": each.entrant.name, "title": each.entrant.title, "reason": each.reason}
@@ -41,10 +43,13 @@ def rows(result: Result) -> list[tuple[str, ...]]:
 
 def remarks(result: Result) -> list[str]:
     lines = []
-    if result.goal and result.engines:
-        best = max(result.engines, key=lambda contender: contender.speedup)
+    if result.goal and (exact := [each for each in result.engines if not each.is_approximate]):
+        best = max(exact, key=lambda contender: contender.speedup)
         outcome = "meets" if best.speedup >= result.goal else "misses"
         lines.append(f"Goal: {result.goal}x in fp16. The best engine {outcome} it, at {best.speedup:.2f}x.")
+    for each in result.contenders if result.engines else ():
+        if each.is_approximate and not (first := result.engines[0]).is_approximate:
+            lines.append(f"{each.entrant.title}: {each.speedup / first.speedup:.2f}x the exact engine.")
     lines += (f"{each.entrant.title}: {each.note}" for each in result.contenders if each.note)
     return lines + [f"{each.entrant.title} did not run. {each.reason}" for each in result.skipped]
 
@@ -96,6 +101,7 @@ def _contender_json(contender: Contender, result: Result) -> dict[str, Any]:
         "weights": entrant.weights and entrant.weights.value,
         "rank": 1 + result.ranked.index(contender),
         "speedup": contender.speedup,
+        "over_first_engine": contender.speedup / result.engines[0].speedup,
         "seconds": contender.seconds,
         "eager_seconds": contender.eager_seconds,
         "error": contender.error,
@@ -108,14 +114,14 @@ def _contender_json(contender: Contender, result: Result) -> dict[str, Any]:
 
 def _row(rank: int, contender: Contender) -> tuple[str, ...]:
     speedups, build_seconds = contender.speedups, contender.build_seconds
-    is_eager = build_seconds is None
+    is_eager = contender.entrant == EAGER
     return (
         str(rank),
         contender.entrant.title,
         f"{contender.speedup:.2f}x",
         "-" if is_eager else f"{min(speedups):.2f} to {max(speedups):.2f}",
         _time_text(median(contender.seconds)),
-        "-" if is_eager else f"{contender.error:.1e}",
+        "-" if is_eager or contender.error is None else f"{contender.error:.1e}",
         size_text(contender.memory_bytes),
         "-" if build_seconds is None else f"{build_seconds:.1f} s",
     )

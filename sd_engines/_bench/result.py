@@ -36,14 +36,19 @@ class Contender:
     seconds: list[float]
     eager_seconds: list[float]
     """The steps that took turns with these."""
-    error: float
-    """The largest difference from eager PyTorch, as a share of its largest value."""
+    error: float | None
+    """The largest difference from eager PyTorch, as a share of its largest value. None for a whole job."""
     memory_bytes: int
     """The weights, and the most that it added to them during a step."""
     build_seconds: float | None = None
     """An export with its self-check, or the call in which torch compiles."""
     note: str | None = None
     costs: EngineCosts | None = None
+
+    @property
+    def is_approximate(self) -> bool:
+        """Whether it is quantised, or has a step cache."""
+        return bool(self.entrant.precision or (self.entrant.backend and not self.costs))
 
     @property
     def speedups(self) -> list[float]:

@@ -23,23 +23,6 @@ _GPU_WARM_UP_STEPS = 4
 _BLOCKS = 3
 
 
-class Leg(Progress):
-    """One contender's share of a benchmark's progress."""
-
-    def __init__(self, whole: Progress, start: float, end: float, title: str | None = None) -> None:
-        super().__init__()
-        self._whole, self._start, self._end, self._title = whole, start, end, title
-
-    def report(self, fraction: float, stage: str) -> None:
-        titled = f"{self._title}: {stage}" if self._title else stage
-        self._whole.report(self._start + fraction * (self._end - self._start), titled)
-        self.fraction, self.stage = fraction, stage
-
-    @property
-    def cancelled(self) -> bool:
-        return self._whole.cancelled
-
-
 @dataclass(frozen=True)
 class Track:
     """What is the same for every contender."""

@@ -65,7 +65,7 @@ class LTXHalf(Architecture):
     def samplers(self) -> dict[str, Strides]:
         """The strides of each block that changes the size."""
         strides = {}
-        for index, block in enumerate(self.blocks):
+        for index, block in enumerate(self.levels):
             if self.has(f"{block}.downsamplers.0.conv.conv"):
                 strides[block] = _STRIDES[self.config["downsample_type"][index]]
             elif self.has(f"{block}.downsamplers") or self.has(f"{block}.upsamplers"):
@@ -73,7 +73,7 @@ class LTXHalf(Architecture):
         return strides
 
     @property
-    def blocks(self) -> list[str]:
+    def levels(self) -> list[str]:
         return self.children("up_blocks" if self.is_decoder else "down_blocks")
 
     @cached_property
@@ -81,7 +81,7 @@ class LTXHalf(Architecture):
         """The weight of each noise that the decoder draws, in order, and the latent's growth by then."""
         found: dict[str, int] = {}
         growth = 1
-        for block in ("mid_block", *self.blocks):
+        for block in ("mid_block", *self.levels):
             first = [f"{block}.conv_in"], growth
             growth *= self.samplers.get(block, (1, 1, 1))[1]
             for names, scale in (first, (self.children(f"{block}.resnets"), growth)):
@@ -217,7 +217,7 @@ class _Writer:
         x = video.conv(
             "conv_in", video.quieted(video.to_channels(self.sample, model.patch, width_first=True))
         )
-        for block in model.blocks:
+        for block in model.levels:
             x = self.res_blocks(block, x)
             if block in model.samplers:
                 x = self.downsample(f"{block}.downsamplers.0", x, model.samplers[block])
@@ -231,7 +231,7 @@ class _Writer:
     def decode(self) -> tuple[Value, int]:
         model, video = self.model, self.video
         x = self.res_blocks("mid_block", video.conv("conv_in", video.quieted(self.sample)))
-        for block, is_residual in zip(model.blocks, model.config["upsample_residual"][::-1], strict=False):
+        for block, is_residual in zip(model.levels, model.config["upsample_residual"][::-1], strict=False):
             if model.has(f"{block}.conv_in"):
                 x = self.res_block(f"{block}.conv_in", x)
             if block in model.samplers:

@@ -3,9 +3,10 @@
 Tensors go by diffusers' names. A checkpoint's joined ones are read as views, so neither form is copied.
 """
 
+import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from .._call import Outputs
 from .._engine import Role, Upsampling
 from .._errors import EngineError
 from .._graphs import transformers as parts
-from .._graphs.builder import Graph, Value
+from .._graphs.builder import Axes, Graph, Value
 from .._graphs.layers import Layers
 from .._meta import blank, filled
 from .._model import Model
@@ -38,7 +39,7 @@ class SD3(PictureDenoiser):
     width: int
     depth: int
     heads: int
-    positions: int = 192
+    table_side: int = 192
     """Patches along each side of the table of positions."""
     dual_blocks: tuple[int, ...] = ()
     """Those with a second attention, within the picture."""
@@ -51,6 +52,8 @@ class SD3(PictureDenoiser):
 
     role = Role.DENOISER
     is_xl = True
+    is_flow = True
+    never_quantised = ("*embed*", "*norm*", "proj_out")
     usual_context_length = 77 + 256  # CLIP's and T5's
     encodings_per_prompt = 2  # in AUTOMATIC1111, T5's is as long as CLIP's
 
@@ -75,15 +78,19 @@ class SD3(PictureDenoiser):
         return self.heads / self.patch**4
 
     def profile_for(self, preset: Preset) -> Profile:
-        return super().profile_for(preset).capped(self.positions * self.step_px)
+        return super().profile_for(preset).capped(self.table_side * self.step_px)
+
+    def layer_names(self, theirs: Collection[str]) -> Mapping[str, str]:
+        layers = _checkpoint_layers(self.depth)
+        return {ours: name for name in theirs for ours in layers.get(name, [name])}
 
     def require_size(self, latent_height: int, latent_width: int) -> None:
         if any(
-            side % self.patch or side > self.patch * self.positions for side in (latent_height, latent_width)
+            side % self.patch or side > self.patch * self.table_side for side in (latent_height, latent_width)
         ):
             raise EngineError(
                 f"This {self.family} model takes no latent of {latent_width}x{latent_height}. Use a picture "
-                f"whose sides are multiples of {self.step_px} pixels, up to {self.positions * self.step_px}."
+                f"whose sides are multiples of {self.step_px} pixels, up to {self.table_side * self.step_px}."
             )
 
     def tensor_shapes(self) -> TensorShapes:
@@ -100,7 +107,7 @@ class SD3(PictureDenoiser):
             yield from affine(f"{feed_forward}.net.0.proj", 4 * width, width)
             yield from affine(f"{feed_forward}.net.2", width, 4 * width)
 
-        yield "pos_embed.pos_embed", (1, self.positions**2, width)
+        yield "pos_embed.pos_embed", (1, self.table_side**2, width)
         yield from affine("pos_embed.proj", width, self.in_channels, self.patch, self.patch)
         for embedder, inputs in (("timestep", parts.TIME_WIDTH), ("text", self.label_width)):
             yield from affine(f"time_text_embed.{embedder}_embedder.linear_1", width, inputs)
@@ -124,7 +131,14 @@ class SD3(PictureDenoiser):
         yield from affine("proj_out", self.patch**2 * self.out_channels, width)
 
     def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
-        return _Writer(self, layers).finish()
+        return _Writer(self, layers).stage(self.whole)
+
+    def write_stage(self, layers: Layers, upsampling: Upsampling, positions: range) -> Graph:
+        return _Writer(self, layers).stage(positions)
+
+    @property
+    def blocks(self) -> Sequence[str]:
+        return [f"transformer_blocks.{index}" for index in range(self.depth)]
 
     def build_module(self, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:
         from diffusers import SD3Transformer2DModel
@@ -144,7 +158,7 @@ class SD3(PictureDenoiser):
             "joint_attention_dim": self.context_width,
             "caption_projection_dim": self.width,
             "pooled_projection_dim": self.label_width,
-            "pos_embed_max_size": self.positions,
+            "pos_embed_max_size": self.table_side,
             "dual_attention_layers": self.dual_blocks,
             "qk_norm": "rms_norm" if self.has_qk_norm else None,
         }
@@ -179,33 +193,60 @@ class _Writer:
         self.model, self.nn, self.graph = model, nn, nn.graph
         self.sides = f"height*{model.patch}", f"width*{model.patch}"
         self.latent = nn.input("latent", "batch", model.in_channels, *self.sides)
-        timesteps = self.graph.input("timesteps", Precision.FP32, ["batch"])
-        self.context = nn.input("context", "batch", "context_length", model.context_width)
-        label = nn.input("y", "batch", model.label_width)
+        self.grid = [
+            self.graph.op("Div", nn.size(self.latent, axis), self.graph.ints(model.patch)) for axis in (2, 3)
+        ]
+
+    def stage(self, positions: range) -> Graph:
+        """Between stages the picture keeps its rows and columns, and the text ends with the last block."""
+        model, nn, first, last = self.model, self.nn, positions.start, positions[-1]
+        picture_axes = "batch", "height", "width", model.width
+        text_axes = "batch", "context_length", model.width
+        if first == 0:
+            context = nn.input("context", "batch", "context_length", model.context_width)
+            x, text = self.patches(), nn.project("context_embedder", context)
+        else:
+            x = nn.reshape(nn.input(f"sum.picture.{first - 1}", *picture_axes), 0, -1, model.width)
+            text = nn.input(f"sum.text.{first - 1}", *text_axes) if first <= model.depth else ""
+        for index in range(model.depth):
+            if index + 1 in positions:
+                x, text = self.block(index, x, text)
+        outputs: dict[str, tuple[Value, Axes]] = {}
+        if last > model.depth:
+            outputs["noise"] = self.noise(x), ("batch", model.out_channels, *self.sides)
+        else:
+            outputs[f"sum.picture.{last}"] = nn.reshape(x, 0, *self.grid, model.width), picture_axes
+        if last < model.depth:
+            outputs[f"sum.text.{last}"] = text, text_axes
+        return self.graph.finish(outputs, nn.precision)
+
+    @functools.cached_property
+    def time(self) -> Value:
+        nn, timesteps = self.nn, self.graph.input("timesteps", Precision.FP32, ["batch"])
+        label = nn.input("y", "batch", self.model.label_width)
         embedding = self.graph.op(
             "Add",
             parts.time_embedding(nn, "time_text_embed", timesteps),
             parts.perceptron(nn, "time_text_embed.text_embedder", label, nn.silu),
         )
-        self.time = nn.reshape(nn.silu(embedding), 0, 1, model.width)
+        return nn.reshape(nn.silu(embedding), 0, 1, self.model.width)
 
-    def finish(self) -> Graph:
-        model, nn, graph, patch = self.model, self.nn, self.graph, self.model.patch
-        rows, columns = (graph.op("Div", nn.size(self.latent, axis), graph.ints(patch)) for axis in (2, 3))
-        x = nn.reshape(self.latent, 0, model.in_channels, rows, patch, columns, patch)
-        x = nn.reshape(graph.op("Transpose", x, perm=[0, 2, 4, 1, 3, 5]), 0, -1, model.in_channels * patch**2)
-        x = graph.op("Add", nn.project("pos_embed.proj", x), self.central_positions(rows, columns))
-        text = nn.project("context_embedder", self.context)
-        for index in range(model.depth):
-            x, text = self.block(index, x, text)
-        x = nn.project("proj_out", self.last_norm("norm_out", x))
-        x = nn.reshape(x, 0, rows, columns, patch, patch, model.out_channels)
-        x = graph.op("Transpose", x, perm=[0, 5, 1, 3, 2, 4])
-        noise = nn.reshape(x, 0, model.out_channels, graph.op("Shape", self.latent, start=2))
-        return graph.finish({"noise": (noise, ("batch", model.out_channels, *self.sides))}, nn.precision)
+    def patches(self) -> Value:
+        nn, channels, patch, (rows, columns) = self.nn, self.model.in_channels, self.model.patch, self.grid
+        x = nn.reshape(self.latent, 0, channels, rows, patch, columns, patch)
+        x = nn.reshape(self.graph.op("Transpose", x, perm=[0, 2, 4, 1, 3, 5]), 0, -1, channels * patch**2)
+        return self.graph.op("Add", nn.project("pos_embed.proj", x), self.central_positions(rows, columns))
+
+    def noise(self, x: Value) -> Value:
+        nn, channels, patch = self.nn, self.model.out_channels, self.model.patch
+        x = nn.reshape(
+            nn.project("proj_out", self.last_norm("norm_out", x)), 0, *self.grid, patch, patch, channels
+        )
+        x = self.graph.op("Transpose", x, perm=[0, 5, 1, 3, 2, 4])
+        return nn.reshape(x, 0, channels, self.graph.op("Shape", self.latent, start=2))
 
     def central_positions(self, rows: Value, columns: Value) -> Value:
-        nn, graph, side, width = self.nn, self.graph, self.model.positions, self.model.width
+        nn, graph, side, width = self.nn, self.graph, self.model.table_side, self.model.width
         table = nn.reshape(nn.weight("pos_embed.pos_embed"), side, side, width)
         size = graph.op("Concat", rows, columns, axis=0)
         start = graph.op("Div", graph.op("Sub", graph.ints(side, side), size), graph.ints(2, 2))

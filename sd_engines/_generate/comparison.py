@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._bench.track import Leg
-from .._errors import EngineError
 from .._machine import timed
-from .._progress import Progress
+from .._progress import Leg, Progress
 from .drawing import Pixels
 from .order import Order
 from .picture import Picture
@@ -80,11 +78,7 @@ class Comparison:
 
     def _on_engines(self, order: Order, progress: Progress) -> Picture:
         picture = self._studio.paint(order, progress)
-        if picture.denoiser.reasons or not picture.denoiser.engines:
-            outcome = picture.denoiser.summary() if picture.denoiser.reasons else "has no engines"
-            raise EngineError(
-                f"There is nothing to compare: the denoiser {outcome}. Mend that, or leave out --compare."
-            )
+        picture.denoiser.require_engines_alone()
         return picture
 
 

@@ -28,10 +28,12 @@ class Destination:
             raise _unwritable(path, error) from error
 
     def save(self, picture: Picture, index: int) -> Path:
-        """A name that is taken by now gets a number."""
-        data = picture.encoded()
         words = "-".join(re.findall(r"\w+", picture.order.prompt.lower()))[:_STEM_LETTERS].rstrip("-")
-        stem = self._stems[index] if self._stems else f"{words or 'untitled'}-{picture.order.seed}"
+        return self.write(picture.encoded(), f"{words or 'untitled'}-{picture.order.seed}", index)
+
+    def write(self, data: bytes, stem: str, index: int = 0) -> Path:
+        """`stem` is for a folder. A name that is taken by now gets a number."""
+        stem = self._stems[index] if self._stems else stem
         numbers = itertools.count(2)
         path = self._folder / f"{stem}{self._suffix}"
         try:

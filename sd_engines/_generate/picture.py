@@ -2,7 +2,7 @@
 
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +43,7 @@ class Picture:
             "Denoising strength": order.strength,
             "Frames": order.frames,
             "FPS": order.fps,
-            **Report(engines=engines, reasons=self.denoiser.reasons).infotext(),
+            **replace(self.denoiser, engines=engines).infotext(),
         }
         lines = [" ".join([order.prompt, *(lora.tag for lora in self.loras)])]
         if order.negative_prompt:

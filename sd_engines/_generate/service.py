@@ -1,6 +1,7 @@
 """Serves the tab and the generate panel from a pipeline, where there is no WebUI."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,16 +9,21 @@ from dataclasses import replace
 import torch
 
 from .._bench.measure import Result, race
+from .._bench.quality import USUAL_STEPS, Showing
 from .._binding import Binding
 from .._engine import Engine, Role
 from .._errors import EngineError
-from .._export import Request, export, rebuild
+from .._export import export, rebuild
 from .._families import families_of
 from .._parking import Reordering
 from .._progress import Progress
 from .._reference import library_reference
+from .._request import Request
+from .._step_cache.schedule import parse_schedule
 from ..hosts._diffusers.audit import PipelineAudit
 from ..hosts._diffusers.live import Snapshot
+from ..hosts._diffusers.prompts import encode_prompts
+from .modes import compare_speed_modes
 from .order import Wish, usual_order
 from .picture import Picture
 from .studio import Studio
@@ -28,6 +34,8 @@ class PipelineService:
         self._studio, self._setup = studio, studio.setup
         self.store, self.source = studio.setup.store, studio.setup.source
         self.usual_order = usual_order(self.source, studio.pipe)
+        precision = self._setup.precision
+        self._floats = None if precision and precision.is_quantised else precision
         self.lock = threading.Lock()
         self._last_picture: str | None = None
 
@@ -50,7 +58,9 @@ class PipelineService:
                 'The LoRAs that "sd-engines ui" was given with --lora are baked in, and no others. '
                 "Leave the box empty."
             )
-        request = replace(request, precision=request.precision or self._setup.precision)
+        request = replace(request, precision=request.precision or self._floats)
+        if request.role is Role.DENOISER:
+            request = replace(request, schedule=parse_schedule(self._setup.step_cache))
         if request.backend == "auto":
             request = replace(request, backend=self._setup.backend)
         with self._binding(request.role, progress) as binding:
@@ -64,7 +74,12 @@ class PipelineService:
 
     def bench(self, progress: Progress) -> Result:
         with self._binding(Role.DENOISER, progress) as binding:
-            return race(binding, progress, precision=self._setup.precision)
+            return race(binding, progress, precision=self._floats)
+
+    def compare(self, prompt: str, progress: Progress) -> list[Showing]:
+        orders = Wish(prompt, steps=USUAL_STEPS, seed=0).orders(self.source, self._studio.pipe)
+        with self._turn(progress):
+            return compare_speed_modes(self._studio, orders, progress)
 
     def remove(self, engine_id: str) -> None:
         with self.lock, self._studio.without_engines():
@@ -96,6 +111,7 @@ class PipelineService:
             if not (bindings := list(self._bindings(role))):
                 raise EngineError(f"{self.source.name} has no {role.value}. Start with a model that has one.")
             binding = next((each for each in bindings if each.model.architecture.key == key), bindings[0])
+            binding.encode_prompts = functools.partial(encode_prompts, self._studio.pipe)
             try:
                 yield binding
             finally:

@@ -1,6 +1,7 @@
 """A loaded, accelerated pipeline."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,10 @@ from .._backends import open_backends
 from .._engine import Role
 from .._errors import EngineError
 from .._extras import require_extra
-from .._machine import named_device
+from .._machine import finish_queued_work, named_device
 from .._precision import Precision
 from .._progress import Progress
+from .._step_cache.schedule import parse_schedule
 from .._store import Store
 from .._terminal import shown_progress
 from ..hosts._diffusers.pipeline import accelerate, parts_of, restore
@@ -39,6 +41,7 @@ class Setup:
     loras: tuple[Lora, ...]
     backend: str
     precision: Precision | None
+    step_cache: str
     device: torch.device
     store: Store
 
@@ -50,6 +53,7 @@ class Setup:
         loras: Sequence[str] | None,
         backend: str,
         precision: str,
+        step_cache: str,
         device: str | None,
         store: str | None,
     ) -> "Setup":
@@ -58,12 +62,16 @@ class Setup:
         if chosen and chosen not in offered:
             raise EngineError(f"No back end computes in {chosen} on {place}. Use {' or '.join(offered)}.")
         files, source = tuple(map(Lora.parse, loras or ())), Source.find(model, config)
+        if (parse_schedule(step_cache) or (chosen and chosen.is_quantised)) and source.kind.is_video:
+            raise EngineError(
+                f"{source.kind.title} has no step cache and no quantised engines. Leave those out."
+            )
         if source.kind.is_video:
             require_extra("video", "av", "Writing MP4")
         if chosen is None and source.kind.is_video and Precision.BF16 in offered:
             chosen = Precision.BF16  # LTX-Video was trained in it, and T5 overflows fp16
         (engines := Store(store)).entries()  # a pipeline would go on without a store that it cannot read
-        return cls(source, files, backend, chosen, place, engines)
+        return cls(source, files, backend, chosen, step_cache, place, engines)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -77,6 +85,8 @@ class Studio:
     def __init__(self, setup: Setup) -> None:
         """Shows its progress on the terminal."""
         self.setup = setup
+        self.denoising_seconds = 0.0
+        """Of the latest picture, up to the end of its last step."""
         self._narration = Narration()
         source = setup.source.downloaded()  # under the hub's own progress bars
         for library in (diffusers, transformers):
@@ -86,6 +96,12 @@ class Studio:
             self.pipe = source.load(setup.device, setup.dtype)
             fuse(self.pipe, setup.loras)
         self._accelerate()
+
+    def set_up(self, setup: Setup) -> None:
+        """Changes how its engines are chosen. The model stays."""
+        if setup != self.setup:
+            self.setup = setup
+            self._accelerate()
 
     def paint(self, order: Order, progress: Progress) -> Picture:
         parts = sorted(parts_of(self.pipe), key=lambda part: part.role is not Role.DENOISER)
@@ -100,9 +116,13 @@ class Studio:
 
     def draw_with(self, pipe: Any, order: Order, progress: Progress) -> Pixels:
         def on_step(done: int, steps: int) -> None:
+            if done == steps:
+                finish_queued_work(self.setup.device)
+                self.denoising_seconds = time.perf_counter() - began
             progress.report(done / (steps + 1), "Denoising" if done < steps else "Decoding")
 
         progress.report(_BEGUN, "Denoising")
+        began = time.perf_counter()
         return draw(pipe, self.setup.source.kind, order, on_step)
 
     @contextlib.contextmanager
@@ -116,4 +136,6 @@ class Studio:
 
     def _accelerate(self) -> None:
         setup = self.setup
-        accelerate(self.pipe, setup.backend, setup.store.root, str(setup.precision or "auto"))
+        accelerate(
+            self.pipe, setup.backend, setup.store.root, str(setup.precision or "auto"), setup.step_cache
+        )

@@ -41,7 +41,7 @@ def write_baked(graph: onnx.ModelProto, weights: Tensors, path: Path, progress: 
     data, ports = path.with_suffix(".weights"), Ports(graph).weights
     baked, offsets = with_constants(graph, ports.values(), data.name)
     with data.open("wb") as file:
-        for weight, port in ports.items():
+        for weight, port in sorted(ports.items(), key=lambda item: item[0].sources):  # a layer's together
             progress.report(progress.fraction, "Writing the weights")
             tensor = port.fitted(weight.derive(weights), torch.device("cpu"))
             file.seek(offsets[port.name])

@@ -24,16 +24,25 @@ Value = str
 Axes = Sequence[int | str]
 
 # As the standard numbers them.
-ELEMENT_TYPES = {Precision.FP32: 1, Precision.FP16: 10, Precision.BF16: 16}
+ELEMENT_TYPES = {
+    Precision.FP32: 1,
+    Precision.FP16: 10,
+    Precision.BF16: 16,
+    Precision.INT8: 3,
+    Precision.FP8: 17,
+}
 INDEX_TYPE = 6
 
-# The newest versions that every supported runtime reads.
 _OPSET = 17
-_IR_VERSION = 8
+"""The newest that every supported runtime reads."""
+QUANTISED_OPSET = 19
+"""The first that quantises fp16, and has FP8."""
+_IR_VERSIONS = {_OPSET: 8, QUANTISED_OPSET: 9}
 
 
 class GraphBuilder:
     def __init__(self) -> None:
+        self.opset = _OPSET
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
         self._constants: dict[tuple[str, str], onnx.TensorProto] = {}
@@ -48,10 +57,28 @@ class GraphBuilder:
         return self.input(WeightInput((name,)).name, precision, shape)
 
     def ints(self, *values: int) -> Value:
-        return self._constant(list(values), "int64")
+        return self.constant(list(values), "int64")
 
     def floats(self, values: float | Sequence[Any]) -> Value:
-        return self._constant(values, "float32")
+        return self.constant(values, "float32")
+
+    def constant(self, values: object, dtype: str) -> Value:
+        from onnx import numpy_helper
+
+        key = (repr(values), dtype)
+        if key not in self._constants:
+            name = f"constant_{len(self._constants)}"
+            self._constants[key] = numpy_helper.from_array(np.array(values, dtype), name)
+        return self._constants[key].name
+
+    def zero(self, precision: Precision) -> Value:
+        """Of a type of one byte, which NumPy may lack. Each is a new constant, for a runtime to rewrite."""
+        from onnx import TensorProto
+
+        tensor = TensorProto(
+            name=f"zero_{len(self._constants)}", data_type=ELEMENT_TYPES[precision], raw_data=b"\0"
+        )
+        return self._constants.setdefault((tensor.name, ""), tensor).name
 
     def op(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
         (output,) = self.op_with_outputs(1, op_type, *inputs, **attributes)
@@ -63,6 +90,10 @@ class GraphBuilder:
         """`unused` has the positions of optional outputs that the node need not compute."""
         from onnx import helper
 
+        if self.opset > _OPSET and op_type == "Split":
+            attributes["num_outputs"] = count
+        if self.opset > _OPSET and op_type == "ReduceMean":
+            inputs += (self.ints(*attributes.pop("axes")),)
         name = f"{op_type}_{len(self._nodes)}"
         outputs = ["" if index in unused else f"{name}:{index}" for index in range(count)]
         self._nodes.append(helper.make_node(op_type, inputs, outputs, name, **attributes))
@@ -89,9 +120,12 @@ class GraphBuilder:
             [constant for constant in self._constants.values() if constant.name in needed],
         )
         domains = sorted({node.domain for node in nodes if node.domain})
-        opsets = [helper.make_opsetid("", _OPSET), *(helper.make_opsetid(domain, 1) for domain in domains)]
+        opsets = [
+            helper.make_opsetid("", self.opset),
+            *(helper.make_opsetid(domain, 1) for domain in domains),
+        ]
         return helper.make_model(
-            graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="sd-engines"
+            graph, opset_imports=opsets, ir_version=_IR_VERSIONS[self.opset], producer_name="sd-engines"
         )
 
     def _input(self, name: str, element_type: int, axes: Axes) -> Value:
@@ -99,12 +133,3 @@ class GraphBuilder:
 
         self._inputs[name] = helper.make_tensor_value_info(name, element_type, axes)
         return name
-
-    def _constant(self, values: object, dtype: str) -> Value:
-        from onnx import numpy_helper
-
-        key = (repr(values), dtype)
-        if key not in self._constants:
-            name = f"constant_{len(self._constants)}"
-            self._constants[key] = numpy_helper.from_array(np.array(values, dtype), name)
-        return self._constants[key].name

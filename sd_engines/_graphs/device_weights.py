@@ -49,7 +49,7 @@ class DeviceWeights:
         return self._tensors | {name: weight.derive(self._sources) for name, weight in self._views.items()}
 
     def _is_in_place(self, weight: WeightInput, port: Port) -> bool:
-        return len(weight.sources) == 1 and port.takes(weight.derive(self._sources), self._device)
+        return weight.is_a_view and port.takes(weight.derive(self._sources), self._device)
 
     def _addresses(self) -> list[int]:
         return list(map(torch.Tensor.data_ptr, self._sources.values()))

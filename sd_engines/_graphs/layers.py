@@ -158,9 +158,28 @@ class Layers:
         nearest = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
         return self.graph.op("Resize", image, "", scales, **nearest)
 
-    def crop(self, image: Value, like: Value) -> Value:
+    def upsample(self, name: str, image: Value, like: Value, crops_first: bool) -> Value:
+        """Doubles and convolves. A nearest resize to 2n - 1 pixels is doubling without the last one."""
+        if crops_first:
+            return self.conv(name, self.crop(self.double(image), like))
+        return self.crop(self.conv(name, self.double(image)), like)
+
+    def repeat(self, x: Value, times: Value) -> Value:
+        """All of it, along the first axis."""
         graph = self.graph
-        return graph.op("Slice", image, graph.ints(0, 0), graph.op("Shape", like, start=2), graph.ints(2, 3))
+        repeats = graph.op("Expand", self.reshape(x, 1, -1), graph.op("Concat", times, graph.ints(1), axis=0))
+        return self.reshape(repeats, -1, graph.op("Shape", x, start=1))
+
+    def crop(self, image: Value, like: Value) -> Value:
+        return self.crop_to(image, self.image_size(like))
+
+    def crop_to(self, image: Value, size: Value) -> Value:
+        graph, first = self.graph, self.axis_order.index("H")
+        return graph.op("Slice", image, graph.ints(0, 0), size, graph.ints(first, first + 1))
+
+    def image_size(self, image: Value) -> Value:
+        first = self.axis_order.index("H")
+        return self.graph.op("Shape", image, start=first, end=first + 2)
 
     def pad_far_sides(self, image: Value) -> Value:
         """A row of zeros below, and a column to the right."""
@@ -171,7 +190,7 @@ class Layers:
 
     def add_control(self, x: Value, residual: Value) -> Value:
         """The residual is NCHW, of the size of `x` or else zeros of [1, channels, 1, 1]."""
-        return self.add(x, residual)
+        return self.graph.op("Add", x, self.image_from("NCHW", residual))
 
     def reshape(self, x: Value, *shape: int | Value) -> Value:
         """A `Value` holds one or more sizes that are known only at run time."""
@@ -201,6 +220,9 @@ class Layers:
 
     def input(self, name: str, *axes: int | str) -> Value:
         return self.graph.input(name, self.precision, axes)
+
+    def is_quantised(self, layer: str) -> bool:
+        return f"{layer}.input_scale" in self._shapes
 
     def shape(self, weight: str) -> Shape:
         return self._shapes[weight]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from .._precision import FLOATS, Precision
 from .axes import Sizes, parse_axis
 from .builder import ELEMENT_TYPES, INDEX_TYPE
 from .weight_inputs import WEIGHT_PREFIX, WeightInput
@@ -17,9 +18,14 @@ if TYPE_CHECKING:
 
 Tensors = Mapping[str, torch.Tensor]
 
-_DTYPES: dict[int, torch.dtype] = {
-    element_type: precision.dtype for precision, element_type in ELEMENT_TYPES.items()
-} | {INDEX_TYPE: torch.int32}
+DISTINCT = "distinct"
+"""An input that no caller gives, and its length: the rows of the latent of which the others are repeats."""
+
+_DTYPES: dict[int, torch.dtype] = {ELEMENT_TYPES[precision]: precision.dtype for precision in FLOATS} | {
+    INDEX_TYPE: torch.int32,
+    ELEMENT_TYPES[Precision.INT8]: torch.int8,
+    ELEMENT_TYPES[Precision.FP8]: torch.float8_e4m3fn,
+}
 _GPU_ALIGNMENT_BYTES = 256
 """TensorRT requires it. torch's allocations have it, and views into them may not."""
 
@@ -71,6 +77,15 @@ class Ports:
         inputs = list(map(Port.of, graph.graph.input))
         self.inputs = {port.name: port for port in inputs if not port.name.startswith(WEIGHT_PREFIX)}
         self.weights = {WeightInput.parse(port.name): port for port in inputs if port.name not in self.inputs}
+
+    def completed(self, inputs: Tensors) -> Tensors:
+        """With the rows that are `DISTINCT`, if the graph asks: the first half, if the second equals it."""
+        if DISTINCT not in self.inputs:
+            return inputs
+        count = len(latent := inputs["latent"])
+        if count % 2 == 0 and all(torch.equal(*inputs[name].chunk(2)) for name in ("timesteps", "latent")):
+            count //= 2
+        return {**inputs, DISTINCT: torch.arange(count, dtype=torch.int32, device=latent.device)}
 
     def sizes_of(self, inputs: Tensors) -> Sizes:
         """Each size is read off the first input that has it."""

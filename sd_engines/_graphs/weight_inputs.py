@@ -8,7 +8,7 @@ import torch
 
 WEIGHT_PREFIX = "weight:"
 
-Form = Literal["", "channels_last", "interleaved"]
+Form = Literal["", "channels_last", "interleaved", "columns", "first_columns", "last_columns", "taps"]
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,22 @@ class WeightInput:
         form, groups = derivation or ("", "1")
         return cls(tuple(sources.split("+")), cast(Form, form), int(groups))
 
+    @property
+    def is_a_view(self) -> bool:
+        """Whether deriving it takes no memory."""
+        return self.form in ("", "channels_last")
+
     def derive(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """On the sources' device. Unless it is interleaved, this takes no memory."""
+        """On the sources' device."""
         sources = [tensors[name] for name in self.sources]
         if self.form == "interleaved":
             if len({x.dtype for x in sources}) > 1:  # a LoRA changed some, and torch does not promote fp8
                 sources = [x.float() for x in sources]
             return torch.cat([x.detach().unflatten(0, (self.groups, -1)) for x in sources], 1).flatten(0, 1)
+        if self.form == "taps":  # columns for each of a filter's pixels, in reading order
+            return sources[0].detach().permute(1, 2, 3, 0).flatten(1)
+        if self.form in ("first_columns", "last_columns"):
+            return sources[0].detach().chunk(2)[self.form == "last_columns"].T
+        if self.form == "columns":  # one for each output, with a filter's channels innermost
+            return sources[0].detach().movedim(1, -1).flatten(1).T
         return sources[0].detach().permute(0, 2, 3, 1) if self.form else sources[0]

@@ -1,6 +1,7 @@
 """What a UNet or a ControlNet is, apart from the values of its weights."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,11 +10,15 @@ import torch
 from .._architecture import TensorShapes, affine
 from .._call import Outputs
 from .._engine import Role, Upsampling
+from .._graphs.axes import Sizes
 from .._graphs.builder import Graph
 from .._graphs.layers import Layers
+from .._graphs.ports import DISTINCT
+from .._profiles import Bounds, CallShape
 from . import pipeline
 from .blocks import Block, Downsample, Layer, ResBlock, Transformer, Upsample
 from .call import PictureDenoiser, UNetCall
+from .diffusers_format import checkpoint_names
 from .graph import write_unet
 
 _AREA_FACTORS = {Downsample: 0.25, Upsample: 4.0}
@@ -39,10 +44,33 @@ class UNetArchitecture(PictureDenoiser):
     usual_context_length = 77
     repeats_context = True
     is_launch_bound = True
+    never_quantised = ("input_blocks.0.0", "out.2", "*emb*", "*.attn2.to_[kv]")
     translate = pipeline.translate
 
+    def layer_names(self, theirs: Collection[str]) -> Mapping[str, str]:
+        names = checkpoint_names([f"{name}.weight" for name in theirs])
+        return {ours.removesuffix(".weight"): name.removesuffix(".weight") for ours, name in names.items()}
+
     def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
-        return write_unet(self, layers, upsampling)
+        return write_unet(self, layers, upsampling, self.whole)
+
+    def write_stage(self, layers: Layers, upsampling: Upsampling, positions: range) -> Graph:
+        return write_unet(self, layers, upsampling, positions)
+
+    @cached_property
+    def blocks(self) -> Sequence[str]:
+        if self.is_controlnet:
+            return ()
+        inputs = (f"input_blocks.{index + 1}" for index in range(len(self.encoder)))
+        return (*inputs, "middle_block", *(f"output_blocks.{index}" for index in range(len(self.decoder))))
+
+    def sizes(self, shape: CallShape) -> dict[str, int]:
+        return super().sizes(shape) | {DISTINCT: shape.unet_batch}
+
+    def corners(self, bounds: Bounds) -> list[Sizes]:
+        """Any batch may be one of guidance pairs, and the optimal one is."""
+        *smaller, largest = super().corners(bounds)
+        return [*({**sizes, DISTINCT: math.ceil(sizes["batch"] / 2)} for sizes in smaller), largest]
 
     def build_module(self, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:
         return pipeline.build_module(self, weights)

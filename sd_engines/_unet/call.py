@@ -1,8 +1,10 @@
 """The tensors of one call to a UNet, a ControlNet or SD3's transformer, checked against the architecture."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -26,6 +28,15 @@ class PictureDenoiser(Architecture):
     context_width: int
     label_width: int | None
 
+    never_quantised: ClassVar[tuple[str, ...]]
+    """Patterns for the layers that are too sensitive, or too small to gain."""
+    is_flow: ClassVar[bool] = False
+    """Whether it predicts the straight way from picture to noise."""
+
+    @abstractmethod
+    def layer_names(self, theirs: Collection[str]) -> Mapping[str, str]:
+        """From our names for layers to those among a module's, be that diffusers' or a WebUI's."""
+
     @property
     def residuals(self) -> tuple[tuple[int, int], ...]:
         return ()
@@ -40,9 +51,12 @@ class PictureDenoiser(Architecture):
     def example(self, shape: CallShape, device: torch.device) -> "UNetCall":
         draw, sizes = Examples(shape.unet_batch, device), self.sizes(shape)
         size = [sizes[side] * self.step_px // PIXELS_PER_LATENT for side in ("height", "width")]
+        latent, timesteps = draw.noise(self.in_channels, *size), draw.timesteps()
+        if shape.unet_batch % 2 == 0:  # guidance pairs, as in a job
+            latent, timesteps = (torch.cat([x.chunk(2)[0]] * 2) for x in (latent, timesteps))
         return UNetCall(
-            draw.noise(self.in_channels, *size),
-            draw.timesteps(),
+            latent,
+            timesteps,
             draw.noise(shape.context_length, self.context_width),
             draw.noise(self.label_width) if self.label_width else None,
             hint=draw.noise(self.width, *size) if self.role is Role.CONTROLNET else None,

@@ -2,71 +2,108 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from .._engine import Upsampling
 from .._graphs.builder import Axes, Graph, Value
 from .._graphs.layers import Layers
+from .._graphs.ports import DISTINCT
 from .._precision import Precision
 from .blocks import Block, Downsample, ResBlock, Transformer, Upsample
 
 if TYPE_CHECKING:
     from .architecture import UNetArchitecture
 
+_Outputs = dict[str, tuple[Value, Axes]]
 
-def write_unet(architecture: UNetArchitecture, layers: Layers, upsampling: Upsampling) -> Graph:
+
+def write_unet(
+    architecture: UNetArchitecture, layers: Layers, upsampling: Upsampling, positions: range
+) -> Graph:
     writer = _UNet(architecture, layers, upsampling)
-    outputs = writer.residuals() if architecture.is_controlnet else writer.noise()
+    outputs = writer.residuals() if architecture.is_controlnet else writer.stage(positions)
     return layers.graph.finish(outputs, layers.precision)
 
 
 class _UNet:
+    """Position 0 is the first convolution. A skip goes from an input block to its mirror about the middle."""
+
     def __init__(self, architecture: UNetArchitecture, layers: Layers, upsampling: Upsampling) -> None:
         self.architecture = architecture
         self.nn = layers
         self.graph = layers.graph
         self.upsampling = upsampling
+        self.blocks = ((), *architecture.encoder, architecture.middle, *architecture.decoder)
+        self.middle = len(architecture.encoder) + 1
+        self.results: dict[int, Value] = {}
 
         latent = self.nn.input("latent", "batch", architecture.in_channels, "height", "width")
         self.latent = layers.image_from("NCHW", latent)
         self.batch = self.graph.op("Shape", latent, end=1)
-        self.time = layers.silu(self.embedding())
-        context = self.nn.input("context", "batch", "context_length", architecture.context_width)
-        self.context = layers.tokens(context, architecture.context_width)
 
-    def encode(self, additions: dict[int, Value]) -> list[Value]:
-        """The result of each input block, with what is added to it, and then the middle block's."""
-        results: list[Value] = []
-        for index, block in enumerate((None, *self.architecture.encoder, self.architecture.middle)):
-            x = self.block(block, results[-1]) if block else self.nn.conv("input_blocks.0.0", self.latent)
-            results.append(self.nn.add_control(x, additions[index]) if index in additions else x)
-        return results
-
-    def residuals(self) -> dict[str, tuple[Value, Axes]]:
+    def residuals(self) -> _Outputs:
         architecture, nn = self.architecture, self.nn
-        results = self.encode({0: self.nn.input("hint", "batch", architecture.width, "height", "width")})
-        outputs: dict[str, tuple[Value, Axes]] = {}
+        hint = nn.input("hint", "batch", architecture.width, "height", "width")
+        x = nn.add_control(nn.conv("input_blocks.0.0", self.latent), hint)
+        outputs: _Outputs = {}
         for index, (channels, level) in enumerate(architecture.residuals):
-            residual = nn.image_as("NCHW", nn.conv(architecture.residual_layers[index], results[index]))
+            x = self.block(self.blocks[index], x)
+            residual = nn.image_as("NCHW", nn.conv(architecture.residual_layers[index], x))
             outputs[f"residual.{index}"] = residual, ("batch", channels, f"height_{level}", f"width_{level}")
         return outputs
 
-    def noise(self) -> dict[str, tuple[Value, Axes]]:
-        architecture, nn = self.architecture, self.nn
-        sites = enumerate(architecture.adapter_sites)
-        results = self.encode({site: self.optional("adapter", index, site) for index, site in sites})
+    def stage(self, positions: range) -> _Outputs:
+        nn, end = self.nn, len(self.blocks)
+        for position in range(positions.start, min(positions.stop, end)):
+            self.results[position] = (
+                self.encode(position) if position <= self.middle else self.decode(position)
+            )
+        if end in positions:
+            noise = nn.image_as("NCHW", nn.conv("out.2", self.norm_and_silu("out.0", self.result(end - 1))))
+            return {"noise": (noise, ("batch", self.architecture.out_channels, "height", "width"))}
+        read_later = (at for at in positions if at == positions[-1] or self.mirror(at) >= positions.stop)
+        return {f"block.{at}": (self.results[at], self.axes(at)) for at in read_later}
 
-        *skips, x = (
-            nn.add_control(x, self.optional("control", site, site)) for site, x in enumerate(results)
-        )
-        *skip_channels, channels = (channels for channels, _ in architecture.residuals)
-        for block in architecture.decoder:
-            x = nn.concat(x, skips.pop(), (channels, skip_channels.pop()))
-            x = self.block(block, x, next_skip=skips[-1] if skips else self.latent)
-            channels = block[-1].channels
+    def encode(self, position: int) -> Value:
+        if position == 0:
+            x = self.nn.conv("input_blocks.0.0", self.latent)
+        elif position == 1 and self.architecture.label_width is None:
+            x = self.first_block(self.result(0))
+        else:
+            x = self.block(self.blocks[position], self.result(position - 1))
+        if position not in (sites := self.architecture.adapter_sites):
+            return x
+        return self.nn.add_control(x, self.optional("adapter", sites.index(position), position))
 
-        noise = nn.image_as("NCHW", nn.conv("out.2", self.norm_and_silu("out.0", x)))
-        return {"noise": (noise, ("batch", architecture.out_channels, "height", "width"))}
+    def decode(self, position: int) -> Value:
+        before, skip = position - 1, self.mirror(position)
+        x = self.controlled(before) if before == self.middle else self.result(before)
+        x = self.nn.concat(x, self.controlled(skip), (self.channels(before), self.channels(skip)))
+        return self.block(self.blocks[position], x, next_skip=skip - 1)
+
+    def result(self, position: int) -> Value:
+        """That of an earlier stage is an input."""
+        if position not in self.results:
+            self.results[position] = self.nn.input(f"block.{position}", *self.axes(position))
+        return self.results[position]
+
+    def controlled(self, site: int) -> Value:
+        return self.nn.add_control(self.result(site), self.optional("control", site, site))
+
+    def mirror(self, position: int) -> int:
+        return 2 * self.middle - position
+
+    def channels(self, position: int) -> int:
+        return self.blocks[position][-1].channels if position else self.architecture.width
+
+    def axes(self, position: int) -> Axes:
+        """An output block's result has the size of the skip that joins it next."""
+        site = position if position <= self.middle else max(0, self.mirror(position) - 1)
+        _, level = self.architecture.residuals[site]
+        suffix = f"_{level}" if level else ""
+        names = {"N": "batch", "H": f"height{suffix}", "W": f"width{suffix}"}
+        return [names.get(axis) or self.channels(position) for axis in self.nn.axis_order]
 
     def optional(self, kind: str, index: int, site: int) -> Value:
         """A residual. It has axes of its own so that zeros of [1, C, 1, 1] can mean "none"."""
@@ -74,66 +111,78 @@ class _UNet:
         axes = (f"{kind}_batch", channels, f"{kind}_height_{level}", f"{kind}_width_{level}")
         return self.nn.input(f"{kind}.{index}", *axes)
 
-    def embedding(self) -> Value:
+    @functools.cached_property
+    def time(self) -> Value:
         nn = self.nn
         timesteps = self.graph.input("timesteps", Precision.FP32, ["batch"])
         time = self.perceptron("time_embed", nn.sinusoids(timesteps, self.architecture.width))
-        if self.architecture.label_width is None:
-            return time
-        label = self.nn.input("y", "batch", self.architecture.label_width)
-        return nn.add(time, self.perceptron("label_emb.0", label))
+        if self.architecture.label_width is not None:
+            label = nn.input("y", "batch", self.architecture.label_width)
+            time = nn.add(time, self.perceptron("label_emb.0", label))
+        return nn.silu(time)
+
+    @functools.cached_property
+    def context(self) -> Value:
+        width = self.architecture.context_width
+        return self.nn.tokens(self.nn.input("context", "batch", "context_length", width), width)
 
     def perceptron(self, name: str, x: Value) -> Value:
         return self.nn.linear(f"{name}.2", self.nn.silu(self.nn.linear(f"{name}.0", x)))
 
-    def block(self, block: Block, x: Value, next_skip: Value = "") -> Value:
+    def block(self, block: Block, x: Value, next_skip: int = 0) -> Value:
         for layer in block:
             match layer:
                 case ResBlock():
-                    x = self.res_block(layer, x)
+                    x = self.res_block(layer, x, self.time)
                 case Transformer():
-                    x = self.transformer(layer, x)
+                    x = self.transformer(layer, x, self.batch)
                 case Downsample():
                     x = self.nn.conv(f"{layer.name}.op", x, stride=2)
                 case Upsample():
-                    x = self.upsample(layer, x, next_skip)
+                    crops_first = self.upsampling is Upsampling.CROP_FIRST
+                    x = self.nn.upsample(f"{layer.name}.conv", x, self.result(next_skip), crops_first)
         return x
 
-    def res_block(self, block: ResBlock, x: Value) -> Value:
+    def first_block(self, x: Value) -> Value:
+        """The two rows of a guidance pair are equal until they meet their prompts, so one is computed."""
+        match self.blocks[1]:
+            case (ResBlock() as res_block, Transformer() as transformer):
+                rows = self.graph.indices(DISTINCT, [DISTINCT])
+                x, time = (self.graph.op("Gather", each, rows) for each in (x, self.time))
+                return self.transformer(
+                    transformer, self.res_block(res_block, x, time), self.nn.size(rows, 0)
+                )
+            case other:
+                return self.block(other, x)
+
+    def res_block(self, block: ResBlock, x: Value, time: Value) -> Value:
         nn, name = self.nn, block.name
         h = nn.conv(f"{name}.in_layers.2", self.norm_and_silu(f"{name}.in_layers.0", x))
-        time = nn.linear(f"{name}.emb_layers.1", self.time)
-        h = nn.conv(f"{name}.out_layers.3", self.norm_and_silu(f"{name}.out_layers.0", h, shift=time))
+        shift = nn.linear(f"{name}.emb_layers.1", time)
+        h = nn.conv(f"{name}.out_layers.3", self.norm_and_silu(f"{name}.out_layers.0", h, shift))
         return nn.add(h, x if block.in_channels == block.channels else nn.conv(f"{name}.skip_connection", x))
 
     def norm_and_silu(self, name: str, x: Value, shift: Value = "") -> Value:
         architecture = self.architecture
         return self.nn.group_norm_silu(name, x, architecture.norm_groups, architecture.norm_eps, shift)
 
-    def upsample(self, layer: Upsample, x: Value, skip: Value) -> Value:
-        # A nearest resize to 2n - 1 pixels equals doubling and dropping the last one.
-        nn, name = self.nn, f"{layer.name}.conv"
-        if self.upsampling is Upsampling.CROP_FIRST:
-            return nn.conv(name, nn.crop(nn.double(x), like=skip))
-        return nn.crop(nn.conv(name, nn.double(x)), like=skip)
-
-    def transformer(self, transformer: Transformer, x: Value) -> Value:
-        nn, name = self.nn, transformer.name
+    def transformer(self, transformer: Transformer, x: Value, rows: Value) -> Value:
+        """`x` has so many `rows`, of which the batch is whole repeats. The result has the batch's."""
+        nn, name, heads = self.nn, transformer.name, transformer.heads
         pixels = nn.image_as("NHWC", nn.group_norm(f"{name}.norm", x, self.architecture.norm_groups, 1e-6))
         tokens = nn.linear(f"{name}.proj_in", nn.tokens(pixels, transformer.channels))
-        for index in range(transformer.depth):
-            tokens = self.transformer_block(f"{name}.transformer_blocks.{index}", transformer.heads, tokens)
+        for block in (f"{name}.transformer_blocks.{index}" for index in range(transformer.depth)):
+            h = nn.layer_norm(f"{block}.norm1", tokens)
+            h = self.attention(f"{block}.attn1", heads, h, h, rows)
+            tokens, h = nn.add_and_layer_norm(f"{block}.norm2", tokens, h)
+            if rows != self.batch:
+                times, rows = self.graph.op("Div", self.batch, rows), self.batch
+                x, pixels, tokens, h = (nn.repeat(each, times) for each in (x, pixels, tokens, h))
+            h = self.attention(f"{block}.attn2", heads, h, self.context, rows)
+            tokens, h = nn.add_and_layer_norm(f"{block}.norm3", tokens, h)
+            tokens = nn.add(tokens, nn.linear(f"{block}.ff.net.2", nn.geglu(f"{block}.ff.net.0.proj", h)))
         pixels = nn.reshape_like(nn.linear(f"{name}.proj_out", tokens), pixels)
         return nn.add(x, nn.image_from("NHWC", pixels))
 
-    def transformer_block(self, name: str, heads: int, x: Value) -> Value:
-        nn = self.nn
-        h = nn.layer_norm(f"{name}.norm1", x)
-        h = self.attention(f"{name}.attn1", heads, h, h)
-        x, h = nn.add_and_layer_norm(f"{name}.norm2", x, h)
-        h = self.attention(f"{name}.attn2", heads, h, self.context)
-        x, h = nn.add_and_layer_norm(f"{name}.norm3", x, h)
-        return nn.add(x, nn.linear(f"{name}.ff.net.2", nn.geglu(f"{name}.ff.net.0.proj", h)))
-
-    def attention(self, name: str, heads: int, x: Value, source: Value) -> Value:
-        return self.nn.linear(f"{name}.to_out.0", self.nn.attend(name, x, source, self.batch, heads))
+    def attention(self, name: str, heads: int, x: Value, source: Value, rows: Value) -> Value:
+        return self.nn.linear(f"{name}.to_out.0", self.nn.attend(name, x, source, rows, heads))

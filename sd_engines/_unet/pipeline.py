@@ -73,7 +73,7 @@ def translate(
 
     y = class_labels if module.config.class_embed_type else None
     if module.config.addition_embed_type:
-        y = _with_sizes(module, added_cond_kwargs or {})
+        y = with_sizes(module, added_cond_kwargs or {})
     call = UNetCall.checked(architecture, sample, timestep, encoder_hidden_states, y)
     if controlnet_cond is not None:
         return Translation(
@@ -96,7 +96,7 @@ def translate(
     )
 
 
-def _with_sizes(module: Any, conditions: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def with_sizes(module: Any, conditions: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """SDXL's `y`."""
     from diffusers.models.embeddings import get_timestep_embedding
 

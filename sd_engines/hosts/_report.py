@@ -6,6 +6,12 @@ from .._dispatch import Served
 from .._engine import Engine
 from .._errors import EngineError
 from .._router import Refusal
+from .._step_cache.schedule import CUSTOM, Schedule
+
+STEP_CACHE_FIELD = "Step cache"
+SCHEDULE_FIELD = "Step cache schedule"
+_NO_CACHE_FIELD = "Step cache fallback"
+CACHE_FIELDS = (STEP_CACHE_FIELD, SCHEDULE_FIELD, _NO_CACHE_FIELD)
 
 
 @dataclass
@@ -14,23 +20,38 @@ class Report:
     """In the infotext: for the engines, and for the reasons."""
     engines: dict[str, Engine] = field(default_factory=dict)
     reasons: list[str] = field(default_factory=list)
+    schedule: Schedule | None = None
+    uncached: str | None = None
+    """Why the step cache that was asked for did not run."""
 
     def add(self, outcome: Served | Refusal) -> bool:
         """Whether it is news."""
         if isinstance(outcome, Served):
-            is_news = outcome.engine.id not in self.engines
+            is_news = outcome.engine.id not in self.engines or outcome.schedule not in (None, self.schedule)
+            self.schedule = outcome.schedule or self.schedule
             self.engines[outcome.engine.id] = outcome.engine
         elif is_news := outcome.reason not in self.reasons:
             self.reasons.append(outcome.reason)
         return is_news
 
     def infotext(self) -> dict[str, str]:
-        values = ", ".join(self.engines), "; ".join(self.reasons)
-        return {name: value for name, value in zip(self.field_names, values, strict=True) if value}
+        values = [", ".join(self.engines), "; ".join(self.reasons), "", "", self.uncached]
+        if schedule := self.schedule:
+            values[2:4] = schedule.name, schedule.to_json() if schedule.name == CUSTOM else ""
+        return {name: x for name, x in zip((*self.field_names, *CACHE_FIELDS), values, strict=True) if x}
+
+    def require_engines_alone(self) -> None:
+        if self.reasons or self.uncached or not self.engines:
+            outcome = self.summary() if self.infotext() else "has no engines"
+            raise EngineError(f"There is nothing to compare: the denoiser {outcome}. Mend that first.")
 
     def summary(self) -> str:
         """A phrase that starts with "ran"."""
         engines = " and ".join(f"engine {engine.id} ({engine.preset})" for engine in self.engines.values())
+        if self.schedule:
+            engines += f' with the step cache "{self.schedule.name}"'
+        elif self.uncached:
+            engines += f" without the step cache, because {self.uncached}"
         reasons = "; ".join(self.reasons)
         if not reasons:
             return f"ran on {engines}"

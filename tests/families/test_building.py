@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from sd_engines._engine import Role
-from sd_engines._export import Request, export_for_gpu
+from sd_engines._export import export_for_gpu
 from sd_engines._progress import Progress
 from sd_engines._reading import read_parts
+from sd_engines._request import Request
 from tests import parts
 from tests.families.multi_view import MultiView
 

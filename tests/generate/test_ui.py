@@ -21,6 +21,7 @@ def test_a_user_generates_downloads_exports_and_deletes(folder, store, engine_ru
         with open_page(f"http://127.0.0.1:{port}") as page:
             generate(tab := Tab(page))
             manage_engines(tab)
+            compare_modes(tab)
         raise KeyboardInterrupt
 
     def generate(tab):
@@ -57,6 +58,16 @@ def test_a_user_generates_downloads_exports_and_deletes(folder, store, engine_ru
         tab.wait_for("message", f"Deleted engine {baked.id}")
         assert {engine.id for engine in store.engines()} == on_demand
 
+    def compare_modes(tab):
+        tab.unfold("Speed modes")
+        tab.part("compare").click()
+        tab.wait_for("modes", "Type a prompt")
+        tab.part("trial").locator("input, textarea").fill(small.PROMPT)
+        tab.part("compare").click()
+        tab.wait_for("modes", "More dB is nearer")
+        assert tab.part("modes").locator("img").count() == 7
+
+    monkeypatch.setattr("sd_engines._quantising.calibration._MOST_RUNS", 2)
     monkeypatch.setattr("sd_engines._ui_command._wait_for_ctrl_c", visit)
     flags = ("--port", port, "--store", store.root, "--device", "cpu", "--backend", "ort")
     assert main(["ui", *map(str, (folder, *flags))]) == 130

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from sd_engines._errors import EngineError
-from sd_engines._export import Request
 from sd_engines._precision import Precision
 from sd_engines._progress import Progress
+from sd_engines._request import Request
 from tests import models, parts
 from tests.engines import SMALL, rewrite_check
 from tests.hosts.standin.forge import Forge, Objects

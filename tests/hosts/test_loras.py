@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from sd_engines import EngineError
-from sd_engines._export import Request
 from sd_engines._progress import Progress
-from sd_engines.ort_backend._graph_file import GraphFile
+from sd_engines._request import Request
 from tests import models
 from tests.engines import SMALL, rewrite_check
 
@@ -73,16 +72,6 @@ def test_a_file_that_is_rewritten_is_merged_again(export, generate, host, monkey
     files["style"] = files["locon"]
     monkeypatch.setitem(LAYERS, "style", LAYERS["locon"])
     assert generate({"style": 1}) == {"Engine": engine.id}
-
-
-def test_only_a_change_of_convolutions_packs_weights_again(export, generate, monkeypatch):
-    export()
-    packed, pack = [], GraphFile.open_packed
-    monkeypatch.setattr(GraphFile, "open_packed", lambda *arguments: packed.append(1) or pack(*arguments))
-    generate({"style": 1}), generate({})
-    assert not packed
-    generate({"locon": 1}), generate({"locon": 1}), generate({"locon": 1, "style": 1})
-    assert len(packed) == 1
 
 
 def test_strengths_that_change_at_every_step_go_to_pytorch_under_automatic(export, generate, host, service):

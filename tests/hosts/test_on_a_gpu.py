@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from sd_engines._export import Request
 from sd_engines._progress import Progress
+from sd_engines._request import Request
 from tests import models
 from tests.engines import SMALL, rewrite_check
 

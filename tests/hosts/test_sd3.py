@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from sd_engines._errors import EngineError
-from sd_engines._export import Request
 from sd_engines._progress import Progress
+from sd_engines._request import Request
 from tests import models, parts
 from tests.engines import SMALL
 from tests.hosts.standin import sd3

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from sd_engines._errors import EngineError, OutOfMemory
-from sd_engines._export import Request
 from sd_engines._progress import Progress
+from sd_engines._request import Request
 from sd_engines.ort_backend._runner import OrtRunner
 from tests import models, parts
 from tests.engines import SMALL, rewrite_check
@@ -128,7 +128,9 @@ def test_scratch_memory_is_given_back_and_previews_take_none(engine, picture, ho
     picture()
     assert adapter.live[host.decoder].binding._runner._scratch_for is None
     with torch.no_grad():
-        host.modules.sd_samplers_common.Sampler.launch_sampling(lambda: host.decoder(torch.randn(1, 4, 8, 8)))
+        host.modules.sd_samplers_common.Sampler.launch_sampling(
+            None, 1, lambda: host.decoder(torch.randn(1, 4, 8, 8))
+        )
     assert len(engine_runs) == 1
 
 

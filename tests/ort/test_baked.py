@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 
 from sd_engines._errors import OutOfMemory
-from sd_engines._export import Request, export
+from sd_engines._export import export
 from sd_engines._progress import Progress
 from sd_engines._reading import read_model
+from sd_engines._request import Request
 from sd_engines._unet.call import UNetCall
 from tests import engines, models
 

@@ -17,7 +17,6 @@ from sd_engines._precision import Precision
 from sd_engines._unet.call import UNetCall
 from sd_engines._unet.detect import detect
 from sd_engines._unet.diffusers_format import checkpoint_names, hints_from_config
-from sd_engines._unet.graph import write_unet
 from sd_engines._unet.layouts import LAYOUTS
 from sd_engines.ort_backend._cuda_layers import CudaLayers
 from tests import models
@@ -31,7 +30,7 @@ NARROW = {"block_out_channels": (64, 128), "attention_head_dim": 4}
 
 
 def write(architecture, precision=Precision.FP16, upsampling=Upsampling.CROP_FIRST):
-    return write_unet(architecture, CudaLayers(architecture.weight_shapes, precision), upsampling)
+    return architecture.write(CudaLayers(architecture.weight_shapes, precision), upsampling)
 
 
 def weights_of(unet):
@@ -50,7 +49,7 @@ def error(graph, unet, control=(), **size):
     )
     ports, weights = Ports(graph), weights_of(unet)
     inputs = {name: torch.zeros(port.shape()) for name, port in ports.inputs.items()}
-    inputs |= UNetCall(*arguments, tuple(control)).inputs()
+    inputs |= ports.completed(UNetCall(*arguments, tuple(control)).inputs())
     feeds = {name: x.to(ports.inputs[name].dtype) for name, x in inputs.items()}
     for weight, port in ports.weights.items():
         feeds[port.name] = weight.derive(weights).to(port.dtype)

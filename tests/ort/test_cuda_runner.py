@@ -7,17 +7,17 @@ import torch
 
 from sd_engines import EngineError
 from sd_engines._binding import Binding
-from sd_engines._engine import Upsampling
+from sd_engines._engine import GRAPH_VERSION, Upsampling
 from sd_engines._errors import OutOfMemory
-from sd_engines._export import Request, export
+from sd_engines._export import export
 from sd_engines._gpu import Stream
 from sd_engines._graphs.baking import write_baked
 from sd_engines._machine import used_bytes, with_index
 from sd_engines._precision import Precision
 from sd_engines._progress import Progress
 from sd_engines._reading import read_model
+from sd_engines._request import Request
 from sd_engines._unet.call import UNetCall
-from sd_engines._unet.graph import write_unet
 from sd_engines.ort_backend import _backend
 from sd_engines.ort_backend._cuda_layers import CudaLayers
 from sd_engines.ort_backend._cuda_runner import CudaRunner
@@ -51,7 +51,7 @@ def load(tmp_path):
     def load(device=CPU, precision=Precision.FP32, baked=False):
         model, path = read_model(unet().state_dict()), tmp_path / "model.onnx"
         layers = CudaLayers(model.architecture.weight_shapes, precision)
-        graph = write_unet(model.architecture, layers, Upsampling.CROP_FIRST)
+        graph = model.architecture.write(layers, Upsampling.CROP_FIRST)
         if baked:
             write_baked(graph, model.weights, path, Progress())
         else:
@@ -77,7 +77,7 @@ def check(runner, times=1, seed=0, limit=1e-4, **size):
 def test_an_export_passes_its_check(weights, device, store):
     binding = Binding(read_model(unet().state_dict()), device, "ort")
     engine = export(binding, store, Request.parse(store, profile=engines.SMALL, weights=weights), Progress())
-    assert (engine.check.passed, engine.recipe.graph_version) == (True, 3)
+    assert (engine.check.passed, engine.recipe.graph_version) == (True, GRAPH_VERSION)
     check(binding.runner(engine), limit=1e-2)
 
 

@@ -33,21 +33,21 @@ def test_it_is_a_convolution_at_every_remainder(tile):
         assert models.error(torch.from_numpy(result)[..., :height, :width], expected) < 1e-5
 
 
-def test_a_unet_wide_enough_for_it_matches_diffusers(store):
-    reference = models.build(block_out_channels=(128, 256))
-    arguments, expected = models.example(reference, height=9, width=6)
+@pytest.mark.parametrize("size", [(9, 6), (32, 40), (2, 1)])
+def test_a_unet_wide_enough_for_it_and_for_runs_of_rows_matches_diffusers(size, store):
+    reference = models.shared(block_out_channels=(256, 256))
+    arguments, expected = models.example(reference, 2, *size)
     assert (
         models.error(sd_engines.load_unet(reference.state_dict(), store=store.root)(*arguments), expected)
         < 1e-4
     )
     graph = onnx.load(store.engines()[0].folder / "model.onnx").graph
-    assert any(node.op_type == "DepthToSpace" for node in graph.node)
+    assert {"DepthToSpace", "FusedMatMul"} <= {node.op_type for node in graph.node}
 
 
-@pytest.mark.parametrize("layout", ["sd15", "sdxl"])
-def test_the_two_largest_levels_get_it_for_a_tenth_more_weights(layout):
-    architecture = LAYOUTS[layout].architecture()
-    shapes, tiles = architecture.weight_shapes, plan_tiles(architecture.weight_shapes)
-    assert {(shapes[name][0], tile) for name, tile in tiles.items()} == {(320, 4), (640, 2)}
-    added = sum(math.prod(shapes[name][:2]) * ((tile + 2) ** 2 - 9) for name, tile in tiles.items())
-    assert added < 0.11 * architecture.parameter_count
+def test_all_but_the_innermost_level_get_it_where_the_filter_stays_small():
+    shapes = LAYOUTS["sd15"].architecture().weight_shapes
+    tiles = plan_tiles(shapes)
+    assert {(shapes[name][0], tile) for name, tile in tiles.items()} >= {(320, 4), (640, 4), (1280, 2)}
+    assert not any(name.startswith("middle_block") for name in tiles)
+    assert max(math.prod(shapes[name][:2]) * (tile + 2) ** 2 for name, tile in tiles.items()) <= 30e6

@@ -137,7 +137,7 @@ def test_a_denoiser_of_another_family_is_left_alone_with_a_warning(accelerate, w
     ("options", "words"),
     [
         ({"backend": "cuda"}, "no back end"),
-        ({"precision": "fp8"}, "no precision"),
+        ({"precision": "fp4"}, "no precision"),
         ({"step_cache": 1}, "no step cache"),
     ],
 )

@@ -8,9 +8,10 @@ import torch
 
 from sd_engines._cli import main
 from sd_engines._errors import BuildFailed, EngineError
-from sd_engines._export import Request, export_for_gpu
+from sd_engines._export import export_for_gpu
 from sd_engines._progress import Progress
 from sd_engines._reading import read_model
+from sd_engines._request import Request
 from sd_engines.trt_backend._backend import _fault_at_start
 from sd_engines.trt_backend._layers import TrtLayers
 from tests import models

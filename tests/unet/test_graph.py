@@ -15,7 +15,6 @@ from sd_engines._graphs.weight_inputs import WEIGHT_PREFIX
 from sd_engines._precision import Precision
 from sd_engines._reading import read_model
 from sd_engines._unet.call import UNetCall
-from sd_engines._unet.graph import write_unet
 from sd_engines._unet.layouts import LAYOUTS
 from sd_engines.ort_backend._layers import FusedLayers
 from tests import engines, models
@@ -41,7 +40,7 @@ def evaluate_layer_in_fp16(write, inputs, weights=None):
 def test_full_size_graph_names_every_weight_and_holds_none(layout):
     architecture = LAYOUTS[layout].architecture()
     layers = FusedLayers(architecture.weight_shapes, Precision.FP16, "directml")
-    graph = write_unet(architecture, layers, Upsampling.CROP_LAST)
+    graph = architecture.write(layers, Upsampling.CROP_LAST)
     named = {value.name for value in graph.graph.input if value.name.startswith(WEIGHT_PREFIX)}
     assert named == {WEIGHT_PREFIX + name for name in architecture.weight_shapes}
     assert graph.ByteSize() < 1_000_000
@@ -59,11 +58,12 @@ def test_standard_operators_alone_compute_the_unet(precision, limit):
         "latent": latent,
         "context": context,
     }
-    graph = write_unet(architecture, Layers(architecture.weight_shapes, precision), Upsampling.CROP_FIRST)
+    graph = architecture.write(Layers(architecture.weight_shapes, precision), Upsampling.CROP_FIRST)
     feeds |= {
         name: torch.zeros(port.shape()) for name, port in Ports(graph).inputs.items() if port.is_optional
     }
     feeds = {name: x.to(precision.dtype) for name, x in feeds.items()} | {"timesteps": timesteps}
+    feeds = Ports(graph).completed(feeds)
 
     assert models.error(evaluate(graph, feeds), expected) < limit
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import sd_engines
+from sd_engines._graphs.ports import Ports
 from tests import models
 
 LIMIT = 1e-4
@@ -56,3 +57,16 @@ def test_control_residuals_are_added_and_do_not_linger(store):
     assert models.error(plain, controlled) > 0.1
     assert models.error(unet(*arguments, control=control), controlled) < LIMIT
     assert models.error(unet(*arguments), plain) < LIMIT
+
+
+@pytest.mark.parametrize(("change", "distinct"), [(None, 2), ("latent", 4), ("timesteps", 4)])
+def test_guidance_pairs_share_their_start_only_while_they_are_equal(change, distinct, store, monkeypatch):
+    reference, counts, complete = models.shared(), [], Ports.completed
+    (latent, timesteps, context, _), _ = models.example(reference, batch=4, height=9)
+    latent[2:], timesteps[2:] = latent[:2], timesteps[:2]
+    if change:
+        {"latent": latent, "timesteps": timesteps}[change][3] += 1
+    monkeypatch.setattr(Ports, "completed", lambda *given: counts.append(complete(*given)) or counts[-1])
+    noise = sd_engines.load_unet(reference.state_dict(), store=store.root)(latent, timesteps, context)
+    assert len(counts[-1]["distinct"]) == distinct
+    assert models.error(noise, reference(latent, timesteps, context).sample) < LIMIT

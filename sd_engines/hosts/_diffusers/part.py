@@ -25,6 +25,7 @@ from ..._precision import Precision
 from ..._profiles import CallShape
 from ..._reference import Reference, library_reference
 from ..._router import Refusal
+from ..._step_cache.schedule import Cut, Step
 from ..._store import Store
 from ..._unet.pipeline import in_its_channel_order
 from .._hints import Hints, taken_as_encoded
@@ -33,6 +34,7 @@ from . import loras
 from .arguments import given_arguments, taken_by
 from .audit import PipelineAudit
 from .live import Snapshot
+from .sampling import Sampling
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class Team:
     backend: str
     store: Store
     precision: Precision | None
+    sampling: Sampling
     parts: list["Part"] = field(default_factory=list)
     lock: contextlib.AbstractContextManager[object] = field(default_factory=threading.RLock)
 
@@ -73,6 +76,7 @@ class Part:
         self._hints = Hints()
         self._snapshot: Snapshot | None = None
         self._dispatcher: Dispatcher | None = None
+        self._cut: Cut = ()
         self._refused: dict[CallShape, _Declined] = {}
         self._failed: dict[CallShape, _Declined] = {}
         """In this job. To try again at every step would only cost time."""
@@ -82,7 +86,7 @@ class Part:
 
     def forward(self, original: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with self._team.lock:
-            if not self._is_being_checked:
+            if not self._is_being_checked and not self._team.sampling.is_encoding:
                 for other in self._team.parts:
                     other._make_way_for(self)
                 try:
@@ -92,7 +96,7 @@ class Part:
                 except EngineError as error:
                     self._tell(as_reason(error))
                 except Exception as error:  # our bug must not cost the user a picture
-                    self._tell(f"SD Engines failed ({type(error).__name__}: {one_line(error)})", error=error)
+                    self._tell(_as_our_fault(error), error=error)
                 finally:
                     if not self.role.runs_every_step:
                         self._end_job()
@@ -142,6 +146,8 @@ class Part:
                     binding = Binding(
                         model, self._device, backend, reference_for=self._reference, parking=parking
                     )
+                    binding.encode_prompts = self._team.sampling.encode_prompts
+                    self._cut = self._team.sampling.cut(model.architecture, self._title)
                     self._dispatcher = Dispatcher(binding, self._team.store)
                 except EngineError as error:
                     snapshot.obstacle = as_reason(error)
@@ -161,7 +167,8 @@ class Part:
         served = outcome or self._dispatch(self._dispatcher, call)
         if isinstance(served, _Declined):
             raise _Declined(served.reason, served.is_routine)  # a kept one would keep this frame's tensors
-        self.report.engines[served.engine.id], self._last_served = served.engine, call.shape
+        self.report.add(served)
+        self._last_served = call.shape
         return finish(served.outputs)
 
     def _run_again(self, arguments: Mapping[str, Any]) -> object:
@@ -170,7 +177,8 @@ class Part:
         dispatcher = self._dispatcher
         call, finish = self._translate(dispatcher.binding.model, arguments)
         if call.shape == self._last_served:
-            outcome = dispatcher.run(call, self._choice(dispatcher.binding), self._look_for_changes)
+            choice = self._choice(dispatcher.binding)
+            outcome = dispatcher.run(call, choice, self._look_for_changes, self._step_of(call))
             if isinstance(outcome, Served):
                 return finish(outcome.outputs)
         raise _Outdated
@@ -179,12 +187,20 @@ class Part:
         binding = dispatcher.binding
         try:
             outcome = run_or_export(
-                dispatcher, call, self._choice(binding), self._team.backend, self._log_stage
+                dispatcher,
+                call,
+                self._choice(binding),
+                self._team.backend,
+                self._log_stage,
+                self._step_of(call),
             )
         except EngineError as error:
             binding.unload() if isinstance(error, OutOfMemory) else binding.trim()
             table = self._failed if isinstance(error, OutOfMemory | NotFinite) else self._refused
             return table.setdefault(call.shape, _Declined(as_reason(error)))
+        except Exception as error:
+            self._failed[call.shape] = _Declined(_as_our_fault(error))
+            raise
         if isinstance(outcome, Served):
             return outcome
         binding.unload()  # a check may have loaded it
@@ -215,7 +231,13 @@ class Part:
         )
         offered = (each for backend in binding.backends.values() for each in backend.precisions)
         usual = next((each for each in offered if each.dtype == dtype), Precision.FP16)
-        return Choice(self._team.precision or usual, only_faster=self._team.backend == "auto")
+        wanted = self._team.precision
+        if wanted and wanted.is_quantised and not binding.model.architecture.blocks:
+            wanted = None
+        return Choice(wanted or usual, only_faster=self._team.backend == "auto", cut=self._cut)
+
+    def _step_of(self, call: Call) -> Step | None:
+        return self._team.sampling.step(float(call.inputs()["timesteps"][0])) if self._cut else None
 
     @property
     def _device(self) -> torch.device:
@@ -296,3 +318,7 @@ class Part:
             self.report.reasons.append(reason)
             level = logging.INFO if is_routine else logging.WARNING
             _log.log(level, "SD Engines runs %s on PyTorch, because %s.", self._title, reason, exc_info=error)
+
+
+def _as_our_fault(error: Exception) -> str:
+    return f"SD Engines failed ({type(error).__name__}: {one_line(error)})"

@@ -11,9 +11,11 @@ from ..._backends import backend_names
 from ..._errors import EngineError
 from ..._families import Family, families_of
 from ..._precision import Precision
+from ..._step_cache.schedule import OFF, Setting, parse_schedule
 from ..._store import Store
 from . import hook
 from .part import Part, Team
+from .sampling import Sampling
 from .unwrapping import compile_again, innermost, set_compilation_aside
 
 _P = TypeVar("_P")
@@ -27,17 +29,16 @@ def accelerate(
     backend: str = "auto",
     store: str | os.PathLike[str] | None = None,
     precision: str = "auto",
-    step_cache: str = "off",
+    step_cache: Setting = OFF,
 ) -> _P:
     """Has a diffusers pipeline run its denoiser, ControlNets, text encoders and VAE on engines. Returns it.
 
     An engine is exported when a call first needs it. What no engine computes exactly runs on PyTorch, with
     one warning. Under `backend="auto"`, so does a model whose engine measured slower.
+    `step_cache` and a quantised `precision` trade exactness for speed, in a UNet or SD3's transformer.
     """
     backend_names(backend)
-    if step_cache != "off":
-        raise EngineError(f"There is no step cache {step_cache!r}. Use off.")
-    team = Team(backend, Store(store), Precision.parse(precision))
+    team = Team(backend, Store(store), Precision.parse(precision), Sampling(pipe, parse_schedule(step_cache)))
     restore(pipe)
     for name, component in _components(pipe):
         families = _families(component)

@@ -21,7 +21,7 @@ from ..._router import Refusal
 from ..._store import Store
 from ..._unet.call import PictureDenoiser, UNetCall
 from .._report import as_reason
-from . import dropdown
+from . import dropdown, step_cache
 from .host import Host
 from .live import LiveModel, MakeCall
 from .live_decoder import LiveDecoder
@@ -41,7 +41,9 @@ class Adapter:
         self.picture: Picture | None = None
         self.live: WeakKeyDictionary[torch.nn.Module, LiveModel] = WeakKeyDictionary()
         """The loaded UNet and VAE decoder, and the ControlNets that have run beside them."""
-        self.is_sampling = False
+        self.sampling: step_cache.Pass | None = None
+        self.pass_seconds = 0.0
+        """What the latest one took."""
         self._is_enabled = False
         self._step_is_unreported = False
         self._given_up: WeakKeyDictionary[torch.nn.Module, str] = WeakKeyDictionary()
@@ -180,10 +182,30 @@ class Adapter:
         if objection:
             self._report(Refusal(objection))
             return None
-        outcome = self.attempt(module, lambda live: live.serve(make_call, choice))
+        outcome = self.attempt(module, lambda live: self._serve_step(live, make_call, choice))
         assert outcome is not None
         self._report(outcome)
         return outcome.outputs if isinstance(outcome, Served) else None
+
+    def _serve_step(self, live: LiveModel, make_call: MakeCall, choice: Choice) -> Served | Refusal:
+        """Whatever stands against the step cache, the call still runs, exactly."""
+        step, fault, blocks = (
+            None,
+            "its engine failed its self-check, or measured too slow",
+            live.denoiser.blocks,
+        )
+        try:
+            if blocks and self.sampling and (schedule := step_cache.current_schedule()):
+                choice, step = choice._replace(cut=schedule.cut(blocks)), self.sampling.step(schedule)
+                live.prepare_cut(make_call, choice)
+        except EngineError as error:
+            fault, is_wanted = as_reason(error), True
+        else:
+            is_wanted = step is not None
+        outcome = live.serve(make_call, choice, step)
+        if is_wanted and isinstance(outcome, Served) and outcome.schedule is None and self.picture:
+            self.picture.note_uncached(fault)
+        return outcome
 
     def attempt(
         self, module: torch.nn.Module, work: Callable[[LiveModel], Served | Refusal | None]

@@ -32,7 +32,7 @@ class Decoding:
         """The engine's picture, or None when PyTorch must run."""
         adapter = self._adapter
         # During a pass it is a preview, perhaps on another thread, and the denoiser's engine has the room.
-        if adapter.is_sampling or torch.is_grad_enabled() or decoder is not adapter.host.loaded_decoder():
+        if adapter.sampling or torch.is_grad_enabled() or decoder is not adapter.host.loaded_decoder():
             return None
         with adapter.lock:
             if (choice := adapter.choice(decoder)) is None or not (exported := self._exported()):

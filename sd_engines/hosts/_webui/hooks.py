@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from fastapi import FastAPI
 from modules import script_callbacks, sd_samplers_common, sd_unet, shared
 
 from ..._routes import make_router
-from . import dropdown, grid
+from . import dropdown, grid, step_cache
 from .adapter import Adapter
 from .decoding import Decoding
 from .service import WebUIService
@@ -26,6 +27,7 @@ def register_callbacks(adapter: Adapter) -> None:
     script_callbacks.on_model_loaded(lambda _model: adapter.release())
     script_callbacks.on_cfg_denoiser(lambda params: adapter.before_step(params.denoiser))
     script_callbacks.on_list_unets(lambda options: options.extend(dropdown.options(adapter.store)))
+    script_callbacks.on_ui_settings(step_cache.add_settings)
     script_callbacks.on_ui_tabs(lambda: _tabs(service))
     script_callbacks.on_app_started(lambda _demo, app: _add_routes(app, service))
 
@@ -33,19 +35,26 @@ def register_callbacks(adapter: Adapter) -> None:
 def patch_in(adapter: Adapter) -> None:
     """Runs once."""
 
-    def end_pass(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        was_sampling, adapter.is_sampling = adapter.is_sampling, True
+    def run_pass(original: Callable[..., Any], sampler: Any, steps: int, *args: Any, **kwargs: Any) -> Any:
+        total = step_cache.steps_taken(sampler, steps)
+        outer, adapter.sampling, began = adapter.sampling, step_cache.Pass(total), time.perf_counter()
         try:
-            return original(*args, **kwargs)
+            return original(sampler, steps, *args, **kwargs)
         finally:
-            adapter.is_sampling = was_sampling
+            adapter.sampling, adapter.pass_seconds = outer, time.perf_counter() - began
             adapter.after_pass()
+
+    def note_step(original: Callable[..., Any], sampler: Any, news: dict[str, Any]) -> Any:
+        if adapter.sampling is not None:
+            adapter.sampling.reported = news["i"] + 1
+        return original(sampler, news)
 
     def hide_our_options(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         option = original(*args, **kwargs)
         return None if isinstance(option, dropdown.Option) else option
 
-    wrap(sd_samplers_common.Sampler, "launch_sampling", end_pass)
+    wrap(sd_samplers_common.Sampler, "launch_sampling", run_pass)
+    wrap(sd_samplers_common.Sampler, "callback_state", note_step)
     wrap(sd_unet, "get_unet_option", hide_our_options)
 
 

@@ -15,9 +15,11 @@ from ..._engine import Upsampling
 from ..._errors import EngineError, one_line
 from ..._machine import has_own_memory, torch_memory_errors, with_index
 from ..._model import Model
+from ..._on_demand import export_cut_twin
 from ..._precision import Precision
 from ..._reference import Reference
 from ..._router import Refusal
+from ..._step_cache.schedule import Step
 from ..._store import Store
 from ..._unet.call import PictureDenoiser, UNetCall
 from ..._weights.lazy import Weights
@@ -32,6 +34,10 @@ MakeCall = Callable[[PictureDenoiser], UNetCall]
 
 _OFF_THE_DEVICE = "the WebUI keeps the model off the GPU to save memory, as with --lowvram"
 _MOST_CHANGES_IN_A_PASS = 2
+
+
+def _announce(stage: str) -> None:
+    print(f"SD Engines is cutting an engine for the step cache, once: {stage}")
 
 
 class _Changed(Exception):
@@ -103,17 +109,25 @@ class LiveModel:
         self._parking.tensors = []
         self._was_clear = False
 
-    def serve(self, make_call: MakeCall, choice: Choice) -> Served | Refusal:
+    def prepare_cut(self, make_call: MakeCall, choice: Choice) -> None:
+        """The first job with a step cache waits for an engine like the user's, cut for it."""
+        if self.is_likely_clear():
+            return
+        self._was_clear = False
+        if not self.obstacle():
+            export_cut_twin(self.dispatcher, make_call(self.denoiser), choice, _announce)
+
+    def serve(self, make_call: MakeCall, choice: Choice, step: Step | None = None) -> Served | Refusal:
         """On a GPU the look for changes would be a good part of a step, so it runs while the engine does."""
         architecture = self.denoiser
         if self.is_likely_clear() and has_own_memory(self.binding.device):
             with contextlib.suppress(_Changed):
-                return self.dispatcher.run(make_call(architecture), choice, self._look_for_changes)
+                return self.dispatcher.run(make_call(architecture), choice, self._look_for_changes, step)
         reason = self.obstacle()
         if choice.only_faster and self._changes_in_job > _MOST_CHANGES_IN_A_PASS:
             reason = reason or "the weights change or move from step to step, which is quicker on PyTorch"
         self._was_clear = reason is None
-        return Refusal(reason) if reason else self.dispatcher.run(make_call(architecture), choice)
+        return Refusal(reason) if reason else self.dispatcher.run(make_call(architecture), choice, step=step)
 
     def is_likely_clear(self) -> bool:
         return self._was_clear and not self._is_new_job
@@ -201,7 +215,9 @@ class LiveModel:
             with self._on_pytorch():
                 return self._run_widened(call)
 
-        return Reference(f"the WebUI's {self.part.noun}", self.precision().dtype, run, run_widened)
+        return Reference(
+            f"the WebUI's {self.part.noun}", self.module, self.precision().dtype, run, run_widened
+        )
 
     def _run_as_in_a_job(self, call: Any) -> Outputs:
         return self._host.run_as_in_a_job(self.module, call)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._dispatch import Served
 from ..._router import Refusal
-from .._report import Report
+from .._report import CACHE_FIELDS, Report
 
 _NOTE_PREFIX = "SD Engines: "
 
@@ -14,7 +14,7 @@ class Picture:
     """One batch of one job, with its hires pass."""
 
     def __init__(self, job: Any) -> None:
-        self._report = Report()
+        self.report = Report()
         self._decoder_report = Report(("VAE engine", "VAE engine fallback"))
         self._job = weakref.ref(job)
         self._iteration = job.iteration
@@ -24,7 +24,12 @@ class Picture:
         return job.iteration == self._iteration and getattr(job, "is_hr_pass", False) and self._job() is job
 
     def note(self, outcome: Served | Refusal) -> None:
-        if self._report.add(outcome):
+        if self.report.add(outcome):
+            self._write()
+
+    def note_uncached(self, reason: str) -> None:
+        if self.report.uncached is None:
+            self.report.uncached = reason
             self._write()
 
     def note_decoder(self, outcome: Served | Refusal) -> None:
@@ -33,17 +38,17 @@ class Picture:
 
     def summary(self) -> str | None:
         """Sentences that lack their first subject and their last full stop. None if engines are off."""
-        if not self._report.infotext():
+        if not self.report.infotext():
             return None
         decoder = f". Its VAE {self._decoder_report.summary()}" if self._decoder_report.infotext() else ""
-        return self._report.summary() + decoder
+        return self.report.summary() + decoder
 
     def _write(self) -> None:
         if (job := self._job()) is None:
             return
-        for report in (self._report, self._decoder_report):
-            for name in report.field_names:
-                job.extra_generation_params.pop(name, None)
+        for name in (*self.report.field_names, *self._decoder_report.field_names, *CACHE_FIELDS):
+            job.extra_generation_params.pop(name, None)
+        for report in (self.report, self._decoder_report):
             job.extra_generation_params.update(report.infotext())
         for note in [note for note in job.comments if note.startswith(_NOTE_PREFIX)]:
             del job.comments[note]

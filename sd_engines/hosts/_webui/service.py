@@ -1,6 +1,7 @@
 """Serves the tab and the routes from a WebUI's loaded models."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,18 +10,23 @@ import torch
 from modules import call_queue, extra_networks, processing, sd_models
 
 from ..._architecture import Architecture
+from ..._backends import open_backends
 from ..._bench.measure import Result, race
+from ..._bench.quality import USUAL_STEPS, Drawn, Mode, Showing, compare_modes
 from ..._binding import Binding
 from ..._check import Unchecked
-from ..._engine import Engine, Role
+from ..._engine import Engine, Role, WeightMode
 from ..._errors import EngineError, one_line
-from ..._export import Request, export, rebuild
+from ..._export import export, rebuild
 from ..._layouts import random_model
+from ..._precision import Precision
 from ..._presets import Preset
-from ..._progress import Progress
+from ..._progress import Leg, Progress
 from ..._reference import Reference
+from ..._request import Request
+from ..._step_cache.schedule import Schedule
 from ..._unet.architecture import UNetArchitecture
-from . import dropdown
+from . import dropdown, step_cache
 from .adapter import Adapter
 from .live import LiveModel
 from .parts import DECODER, part_of
@@ -37,7 +43,9 @@ class WebUIService:
         return self._host.device
 
     def export(self, request: Request, progress: Progress) -> Engine:
-        with self._turn(progress, request.role, request.loras) as (live, loras):
+        if request.role is Role.DENOISER:
+            request = replace(request, schedule=request.schedule or step_cache.current_schedule())
+        with self._turn(progress, request.role, request.loras, request.precision) as (live, loras):
             binding = self._controlnets(live.binding)[0] if request.role is Role.CONTROLNET else live.binding
             label = f"{binding.model.name} {loras}" if loras else None
             request = replace(request, precision=request.precision or live.precision(), label=label)
@@ -50,7 +58,8 @@ class WebUIService:
     def rebuild(self, engine_id: str, progress: Progress) -> Engine:
         old = self.store.get(engine_id)
         role, baked_from = (old.role, old.baked_from) if isinstance(old, Engine) else (Role.DENOISER, None)
-        with self._turn(progress, role, _tags_in(baked_from or "")) as (live, _):
+        precision = old.recipe.precision if isinstance(old, Engine) else None
+        with self._turn(progress, role, _tags_in(baked_from or ""), precision) as (live, _):
             binding = live.binding
             if isinstance(old, Engine) and role is Role.CONTROLNET:
                 by_key = {x.model.architecture.key: x for x in self._controlnets(binding)[::-1]}
@@ -62,6 +71,23 @@ class WebUIService:
     def bench(self, progress: Progress) -> Result:
         with self._turn(progress) as (live, _):
             return race(live.binding, progress, precision=self._host.precision())
+
+    def compare(self, prompt: str, progress: Progress) -> list[Showing]:
+        from .painting import paint
+
+        offered = (backend.precisions for backend in open_backends("auto", self.device))
+        quantised = Precision.INT8 if any(Precision.INT8 in each for each in offered) else None
+
+        @functools.cache
+        def engine_in(precision: Precision | None) -> Engine:
+            mode = WeightMode.BAKED if precision else WeightMode.INPUTS
+            request = Request(precision=precision, weights=mode, schedule=Schedule())
+            return self.export(request, Leg.at(progress, "Exporting"))
+
+        def draw(mode: Mode, seed: int) -> Drawn:
+            return paint(self._adapter, engine_in(mode.precision), mode, prompt, seed)
+
+        return compare_modes(draw, 1, USUAL_STEPS, quantised, progress)
 
     def remove(self, engine_id: str) -> None:
         with self._adapter.lock:
@@ -88,7 +114,11 @@ class WebUIService:
 
     @contextlib.contextmanager
     def _turn(
-        self, progress: Progress, role: Role = Role.DENOISER, loras: str = ""
+        self,
+        progress: Progress,
+        role: Role = Role.DENOISER,
+        loras: str = "",
+        precision: Precision | None = None,
     ) -> Iterator[tuple[LiveModel, str]]:
         """The selected checkpoint's VAE decoder or else its UNet, once the jobs ahead in the queue are done.
 
@@ -102,8 +132,14 @@ class WebUIService:
             progress.report(0.05, "Reading the checkpoint")
             module = self._selected(role)
             loras, names = _activate(loras)
+            encoded = []
+            if precision and precision.is_quantised:
+                from .prompts import encode_prompts
+
+                encoded = encode_prompts()
             with adapter.lock, self._host.on_the_device(role):
                 live = adapter.live_for(module)
+                live.binding.encode_prompts = lambda: encoded
                 for each in adapter.live.values():
                     each.begin_job()
                 obstacle = live.obstacle()  # it also has the host merge them
@@ -116,6 +152,7 @@ class WebUIService:
                 except BaseException:
                     adapter.release()
                     raise
+                live.binding.encode_prompts = None  # the next checkpoint has another text encoder
                 for each in adapter.live.values():
                     each.begin_job()
                 adapter.after_pass()

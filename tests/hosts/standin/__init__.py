@@ -107,15 +107,19 @@ class Host:
         return denoiser
 
     @torch.no_grad()
-    def sample(self, steps, job=None):
+    def sample(self, steps, job=None, total=20):
         """One pass of a sampler, with one UNet call for each step."""
         job, sampler = job or Job(), self.modules.sd_samplers_common.Sampler
-        return job, sampler.launch_sampling(lambda: [self._step(job, *step) for step in enumerate(steps)])
+        return job, sampler.launch_sampling(
+            sampler, total, lambda: [self._step(job, *x) for x in enumerate(steps)]
+        )
 
     def _step(self, job, index, arguments):
         latent, timesteps, context, y = arguments
         self.callbacks.fire("on_cfg_denoiser", SimpleNamespace(denoiser=SimpleNamespace(p=job, step=index)))
-        return self.model_data.sd_model.model.diffusion_model(latent, timesteps, context=context, y=y)
+        noise = self.model_data.sd_model.model.diffusion_model(latent, timesteps, context=context, y=y)
+        self.modules.sd_samplers_common.Sampler.callback_state(None, {"i": index})
+        return noise
 
     def _list_unets(self):
         self.options.clear()
@@ -168,6 +172,7 @@ class Host:
                 extensions_builtin_dir=folder / "extensions-builtin",
             ),
             "processing": space(StableDiffusionProcessingTxt2Img=Job),
+            "prompt_parser": space(SdConditioning=lambda prompts, width, height: prompts),
             "scripts": space(scripts_data=[]),
             "script_callbacks": self.callbacks,
             "sd_hijack": space(model_hijack=space(apply_circular=lambda _on: None)),
@@ -178,7 +183,11 @@ class Host:
                 send_model_to_cpu=lambda _model: None,
                 send_model_to_trash=lambda _model: None,
             ),
-            "sd_samplers_common": space(Sampler=space(launch_sampling=lambda sample: sample())),
+            "sd_samplers_common": space(
+                Sampler=space(
+                    launch_sampling=lambda _self, _steps, sample: sample(), callback_state=lambda *_: None
+                )
+            ),
             "sd_unet": space(
                 SdUnetOption=object,
                 current_unet=None,

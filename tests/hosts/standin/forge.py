@@ -51,7 +51,9 @@ class Forge(standin.Host):
         """A pass of one step. Returns its infotext and the UNet's result."""
         job, unet = standin.Job(), self.model_data.sd_model.model.diffusion_model
         self.callbacks.fire("on_cfg_denoiser", SimpleNamespace(denoiser=SimpleNamespace(p=job, step=0)))
-        noise = self.modules.sd_samplers_common.Sampler.launch_sampling(lambda: unet(*arguments, **extras))
+        noise = self.modules.sd_samplers_common.Sampler.launch_sampling(
+            None, 1, lambda: unet(*arguments, **extras)
+        )
         return job.extra_generation_params, noise
 
     def _webui_modules(self, folder):

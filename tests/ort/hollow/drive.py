@@ -17,7 +17,6 @@ from sd_engines._layouts import random_model
 from sd_engines._precision import Precision
 from sd_engines._profiles import CallShape
 from sd_engines._progress import Progress
-from sd_engines._unet.graph import write_unet
 from sd_engines._unet.layouts import LAYOUTS, Layout
 from sd_engines.ort_backend import _graph_file, _providers
 from sd_engines.ort_backend._cuda_layers import CudaLayers
@@ -42,7 +41,7 @@ def drive(
     architecture, path = LAYOUTS.get(layout, _OUTSIDE_THE_LIMITS).architecture(), folder / "model.onnx"
     architecture = architecture.controlnet() if controlnet else architecture
     layers = CudaLayers(architecture.weight_shapes, Precision(precision))
-    graph = write_unet(architecture, layers, Upsampling.CROP_LAST)
+    graph = architecture.write(layers, Upsampling.CROP_LAST)
     if baked:
         write_baked(graph, random_model(architecture).weights, path, Progress())
     else:
@@ -55,7 +54,7 @@ def drive(
     file = _graph_file.GraphFile(path, _providers.Provider("cuda", torch.device("cpu", 0)))
 
     def empty(ports):
-        shape = CallShape(2, height, width, 77)
+        shape = architecture.sizes(CallShape(2, height, width, 77)) | {"distinct": 1}
         return {port.name: torch.empty(port.shape_in(shape), dtype=port.dtype) for port in ports}
 
     inputs = empty(port for port in file.ports.inputs.values() if control or not port.is_optional)

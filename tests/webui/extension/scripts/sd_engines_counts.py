@@ -25,13 +25,14 @@ def is_new(encoded):
 
 
 def model_of(outputs):
-    if len(outputs) > 1:
-        return "controlnet"
+    if outputs[0].shape[1] > 16:
+        return "controlnet" if len(outputs) > 1 else "stage"
     return "vae" if outputs[0].shape[1] == 3 else "unet"
 
 
 @functools.cache
 def inject():
+    from sd_engines._step_cache.memory import Memory
     from sd_engines.hosts._hints import Hints
     from sd_engines.ort_backend._backend import OrtBackend
     from sd_engines.ort_backend._runner import OrtRunner
@@ -40,6 +41,7 @@ def inject():
     count(OrtRunner, "bind", lambda _: "binds")
     count(OrtRunner, "close", lambda _: "closes")
     count(OrtRunner, "run", model_of)
+    count(Memory, "recall", lambda values: "cache computed" if values is None else "cache reused")
     count(Hints, "encode", is_new)
 
 

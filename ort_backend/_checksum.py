@@ -1,0 +1,23 @@
+"""How a session that has a copy of the weights tells that they have changed."""
+
+import hashlib
+
+import torch
+
+from .._graphs.ports import Tensors
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def checksum(weights: Tensors) -> str:
+    """Of each tensor's sums by row and by column, which take a fifth of a hash's time.
+
+    Sums of bits see the least change, and sums of values see signs, whose bits would cancel in pairs.
+    """
+    digest = hashlib.sha256()
+    for x in weights.values():
+        rows = x.detach().reshape(len(x), -1)
+        bits = rows.view(_INTEGERS[x.element_size()])
+        for sums in (bits.sum(0, dtype=bits.dtype), bits.sum(1, dtype=bits.dtype), rows.float().sum(1)):
+            digest.update(sums.cpu().numpy().data)
+    return digest.hexdigest()

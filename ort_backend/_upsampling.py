@@ -1,0 +1,42 @@
+"""Nearest doubling and a 3x3 convolution, in a quarter of the multiplications.
+
+Doubling only repeats pixels. So each of the filter's nine taps multiplies the small image, once, and the
+large one is put together from those products: along an axis, pixel 2i takes taps 0, 1, 2 from pixels
+i - 1, i, i of the small image, and pixel 2i + 1 from i, i, i + 1.
+"""
+
+from .._graphs.builder import Value
+from .._graphs.layers import Layers
+
+_TO_THE_END = 2**62
+_FLOAT = 1
+
+
+def assemble(nn: Layers, name: str, products: Value, size: Value, crops_first: bool) -> Value:
+    """`products` has the layer's channels for each tap, in reading order. Both it and `nn` are NCHW."""
+    graph = nn.graph
+
+    def shifted(x: Value, axis: int, by: int) -> Value:
+        pads = [0] * 8
+        pads[axis if by > 0 else 4 + axis] = 1
+        span = (0, -1) if by > 0 else (1, _TO_THE_END)
+        return graph.op("Slice", graph.op("Pad", x, graph.ints(*pads)), *map(graph.ints, (*span, axis)))
+
+    def odd_pixels_that_exist(axis: int) -> Value:
+        """Cropping first takes the last one out of the convolution's sight."""
+        first, step = graph.constant(0, "int64"), graph.constant(1, "int64")
+        indices = graph.op("Range", first, graph.op("Squeeze", nn.size(products, axis), graph.ints(0)), step)
+        exists = graph.op(
+            "Less", indices, graph.op("Div", graph.op("Gather", size, graph.ints(axis - 2)), graph.ints(2))
+        )
+        return nn.reshape(graph.op("Cast", exists, to=_FLOAT), -1, *[1] * (3 - axis))
+
+    def phases(x: Value, axis: int) -> tuple[Value, Value]:
+        before, own, after = graph.op_with_outputs(3, "Split", x, axis=1)
+        beside = graph.op("Mul", after, odd_pixels_that_exist(axis)) if crops_first else after
+        even = graph.op("Add", graph.op("Add", own, beside), shifted(before, axis, 1))
+        return even, graph.op("Add", graph.op("Add", own, before), shifted(after, axis, -1))
+
+    quarters = [each for rows in phases(products, 2) for each in phases(rows, 3)]
+    large = graph.op("DepthToSpace", graph.op("Concat", *quarters, axis=1), blocksize=2)
+    return graph.op("Add", nn.crop_to(large, size), nn.reshape(nn.weight(f"{name}.bias"), -1, 1, 1))

@@ -1,0 +1,74 @@
+"""Times a whole job with a step cache. Its steps differ, so what counts is their mean."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import torch
+
+from .._call import Outputs
+from .._dispatch import Choice, Dispatcher, Served
+from .._errors import EngineError
+from .._machine import timed
+from .._on_demand import export_cut_twin
+from .._progress import Progress
+from .._step_cache.schedule import Schedule, Step
+from .._unet.call import UNetCall
+from .engine import Loaded
+from .quality import USUAL_STEPS
+from .result import Contender
+from .track import warm_step
+
+_ROUNDS_FOR_A_JOB = 3
+
+
+def race_cached(loaded: Loaded, schedule: Schedule, progress: Progress) -> Contender:
+    """Each job has an eager step before it and one after it."""
+    track, call, binding = loaded.track, loaded.steps.call, loaded.track.binding
+    assert isinstance(call, UNetCall)
+    entrant, device = loaded.entrant.with_cache(schedule), binding.device
+    cut = schedule.cut(binding.model.architecture.blocks)
+    choice = Choice(loaded.engine.recipe.precision, engine_id=loaded.engine.id, cut=cut)
+    dispatcher, calls = Dispatcher(binding, loaded.store), _job_that_ends_in(call)
+
+    def take(call: UNetCall, step: Step) -> Outputs:
+        outcome = dispatcher.run(call, choice, loaded.steps.watch, step)
+        if not isinstance(outcome, Served) or outcome.schedule is None:
+            raise EngineError("The engine that was cut for the step cache failed its self-check.")
+        return outcome.outputs
+
+    def job() -> None:
+        identity = object()
+        for number, each in enumerate(calls):
+            progress.report(number / len(calls), f"{entrant.title}: Timing")
+            take(each, Step(schedule, identity, number, len(calls)))
+
+    def eager_step() -> float:
+        binding.leave_the_gpu()
+        if device.type == "cuda":
+            warm_step(track.eager, device)
+        return timed(track.eager, device)[1]
+
+    export_cut_twin(dispatcher, call, choice, lambda stage: progress.report(0, f"{entrant.title}: {stage}"))
+    seconds, eager_seconds, most_bytes = [], [eager_step()], 0
+    for _ in range(math.ceil(track.rounds / _ROUNDS_FOR_A_JOB)):
+        _, most_bytes = warm_step(lambda: take(call, Step(schedule, None, 0, 1)), device)
+        seconds.append(timed(job, device)[1] / len(calls))
+        eager_seconds.append(eager_step())
+    around = [(before + after) / 2 for before, after in itertools.pairwise(eager_seconds)]
+    return Contender(
+        entrant, seconds, around, None, track.weight_bytes + max(0, most_bytes - loaded.bytes_before)
+    )
+
+
+def _job_that_ends_in(call: UNetCall) -> list[UNetCall]:
+    """The timestep falls and the latent turns, as they would under a sampler."""
+    start = call.latent.flip(2)
+    return [
+        replace(
+            call,
+            latent=call.latent * math.cos(left) + start * math.sin(left),
+            timesteps=call.timesteps + left * (999 - call.timesteps),
+        )
+        for left in torch.linspace(1, 0, USUAL_STEPS).tolist()
+    ]

@@ -1,0 +1,51 @@
+"""Has the WebUI draw a picture for the comparison of speed modes."""
+
+import contextlib
+
+import numpy as np
+from modules import call_queue, processing, sd_models, shared
+
+from ..._bench.quality import Drawn, Mode
+from ..._engine import Engine
+from ..._errors import Cancelled, EngineError, one_line
+from ..._step_cache.schedule import OFF
+from .adapter import Adapter
+from .step_cache import SETTING
+
+
+def paint(adapter: Adapter, engine: Engine, mode: Mode, prompt: str, seed: int) -> Drawn:
+    """With Euler, at the engine's optimal size. Nothing is saved."""
+    settings = {"sd_unet": engine.label, SETTING: mode.schedule.name if mode.schedule else OFF}
+    for name in settings:  # or else the WebUI would not put the user's back
+        shared.opts.data.setdefault(name, getattr(shared.opts, name))
+    profile = engine.recipe.profile
+    job = processing.StableDiffusionProcessingTxt2Img(
+        sd_model=sd_models.model_data.sd_model,
+        prompt=prompt,
+        seed=seed,
+        steps=mode.steps,
+        sampler_name="Euler",
+        scheduler="Automatic",
+        width=profile.width_px.opt,
+        height=profile.height_px.opt,
+        override_settings=settings,
+        do_not_save_samples=True,
+        do_not_save_grid=True,
+    )
+    with call_queue.queue_lock, contextlib.closing(job):
+        shared.state.begin(job="SD Engines")
+        try:
+            images = processing.process_images(job).images
+        except Exception as error:
+            raise EngineError(
+                f"The WebUI could not draw ({one_line(error)}). Check that it generates."
+            ) from error
+        finally:
+            was_stopped = shared.state.interrupted or shared.state.skipped
+            shared.state.end()
+            shared.total_tqdm.clear()
+        if was_stopped:
+            raise Cancelled
+        assert adapter.picture is not None
+        adapter.picture.report.require_engines_alone()
+        return Drawn((np.asarray(images[0].convert("RGB")) / 255).astype(np.float32), adapter.pass_seconds)
