@@ -1,8 +1,10 @@
 """Times a whole job with a step cache. Its steps differ, so what counts is their mean."""
 
+import functools
 import itertools
 import math
 from dataclasses import replace
+from statistics import mean
 
 import torch
 
@@ -20,6 +22,7 @@ from .result import Contender
 from .track import warm_step
 
 _ROUNDS_FOR_A_JOB = 3
+_STEPS_TO_A_PACE = 5
 
 
 def race_cached(loaded: Loaded, schedule: Schedule, progress: Progress) -> Contender:
@@ -37,11 +40,15 @@ def race_cached(loaded: Loaded, schedule: Schedule, progress: Progress) -> Conte
             raise EngineError("The engine that was cut for the step cache failed its self-check.")
         return outcome.outputs
 
-    def job() -> None:
-        identity = object()
+    def job() -> tuple[float, list[float]]:
+        """Its mean step, and that of the exact steps that came between, if any did."""
+        identity, seconds, paces = object(), [], []
         for number, each in enumerate(calls):
             progress.report(number / len(calls), f"{entrant.title}: Timing")
-            take(each, Step(schedule, identity, number, len(calls)))
+            step = Step(schedule, identity, number, len(calls))
+            seconds.append(timed(functools.partial(take, each, step), device)[1])
+            paces += track.pacer.pace() if number % _STEPS_TO_A_PACE == 2 else []
+        return mean(seconds), [mean(paces)] if paces else []
 
     def eager_step() -> float:
         binding.leave_the_gpu()
@@ -50,15 +57,17 @@ def race_cached(loaded: Loaded, schedule: Schedule, progress: Progress) -> Conte
         return timed(track.eager, device)[1]
 
     export_cut_twin(dispatcher, call, choice, lambda stage: progress.report(0, f"{entrant.title}: {stage}"))
-    seconds, eager_seconds, most_bytes = [], [eager_step()], 0
+    seconds, exact_seconds, eager_seconds, most_bytes = [], [], [eager_step()], 0
     for _ in range(math.ceil(track.rounds / _ROUNDS_FOR_A_JOB)):
         _, most_bytes = warm_step(lambda: take(call, Step(schedule, None, 0, 1)), device)
-        seconds.append(timed(job, device)[1] / len(calls))
+        own, exact = job()
+        seconds.append(own)
+        exact_seconds += exact
+        track.pacer.rest()
         eager_seconds.append(eager_step())
-    around = [(before + after) / 2 for before, after in itertools.pairwise(eager_seconds)]
-    return Contender(
-        entrant, seconds, around, None, track.weight_bytes + max(0, most_bytes - loaded.bytes_before)
-    )
+    around = list(map(mean, itertools.pairwise(eager_seconds)))
+    memory_bytes = track.weight_bytes + max(0, most_bytes - loaded.bytes_before)
+    return Contender(entrant, seconds, around, None, memory_bytes, exact_seconds=exact_seconds)
 
 
 def _job_that_ends_in(call: UNetCall) -> list[UNetCall]:

@@ -20,6 +20,7 @@ from .compiled import race_compiled
 from .engine import Loaded, Sequel, race_engine
 from .entrants import COMPILE, EAGER, Entrant, in_order, line_up
 from .hardware import Hardware, settled_bytes
+from .pacer import Pacer
 from .result import Contender, Result, Skipped
 from .rivals import race_rival
 from .track import Track, warm_step
@@ -70,7 +71,7 @@ def race(
         raise EngineError(f"There is no PyTorch to race against: {reason}.") from reason
     weight_bytes = sum(tensor.nbytes for tensor in binding.model.weights.values())
     rounds = rounds or (_GPU_ROUNDS if device.type == "cuda" else _CPU_ROUNDS)
-    track = Track(binding, lambda: reference.run(call), noise, rounds, weight_bytes)
+    track = Track(binding, lambda: reference.run(call), noise, rounds, weight_bytes, Pacer(binding, call))
 
     def run(entrant: Entrant, leg: Progress) -> Contender:
         if entrant == COMPILE:
@@ -84,6 +85,8 @@ def race(
         """The caches race on the first engine and on the quantised ones."""
         if sequel:
             sequel(loaded, leg)
+        if not contenders and (schedules or len(entrants) > 1):
+            track.pacer.take_on(loaded.engine)
         if not contenders or loaded.entrant.precision:
             cached.extend(race_cached(loaded, schedule, leg) for schedule in schedules)
 
@@ -99,6 +102,7 @@ def race(
             raise
         except EngineError as error:
             skipped.append(Skipped(entrant, str(error)))
+    track.pacer.close()
 
     seconds = contenders[0].eager_seconds if contenders else [timed(track.eager, device)[1]]
     eager = Contender(EAGER, seconds, seconds, 0.0, weight_bytes + max(0, most_bytes - before))

@@ -48,8 +48,8 @@ def remarks(result: Result) -> list[str]:
         outcome = "meets" if best.speedup >= result.goal else "misses"
         lines.append(f"Goal: {result.goal}x in fp16. The best engine {outcome} it, at {best.speedup:.2f}x.")
     for each in result.contenders if result.engines else ():
-        if each.is_approximate and not (first := result.engines[0]).is_approximate:
-            lines.append(f"{each.entrant.title}: {each.speedup / first.speedup:.2f}x the exact engine.")
+        if (each.is_approximate or each.exact_seconds) and not (first := result.engines[0]).is_approximate:
+            lines.append(f"{each.entrant.title}: {each.over(first):.2f}x the exact engine.")
     lines += (f"{each.entrant.title}: {each.note}" for each in result.contenders if each.note)
     return lines + [f"{each.entrant.title} did not run. {each.reason}" for each in result.skipped]
 
@@ -101,7 +101,7 @@ def _contender_json(contender: Contender, result: Result) -> dict[str, Any]:
         "weights": entrant.weights and entrant.weights.value,
         "rank": 1 + result.ranked.index(contender),
         "speedup": contender.speedup,
-        "over_first_engine": contender.speedup / result.engines[0].speedup,
+        "over_first_engine": contender.over(result.engines[0]),
         "seconds": contender.seconds,
         "eager_seconds": contender.eager_seconds,
         "error": contender.error,

@@ -1,6 +1,7 @@
 """What a benchmark found."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -44,6 +45,13 @@ class Contender:
     """An export with its self-check, or the call in which torch compiles."""
     note: str | None = None
     costs: EngineCosts | None = None
+    exact_seconds: Sequence[float] = ()
+    """The first engine's steps that took turns with these, if any did."""
+
+    def over(self, first: "Contender") -> float:
+        if not self.exact_seconds:
+            return self.speedup / first.speedup
+        return median(map(operator.truediv, self.exact_seconds, self.seconds))
 
     @property
     def is_approximate(self) -> bool:

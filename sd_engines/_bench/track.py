@@ -14,6 +14,7 @@ from .._machine import has_own_memory, timed
 from .._progress import Progress
 from .entrants import Entrant
 from .hardware import with_peak_bytes
+from .pacer import Pacer
 from .result import Contender
 
 Step = Callable[[], Outputs]
@@ -32,6 +33,7 @@ class Track:
     eager_noise: Outputs
     rounds: int
     weight_bytes: int
+    pacer: Pacer
 
     def run(self, entrant: Entrant, step: Step, bytes_before: int, progress: Progress) -> Contender:
         """Warms `step` up, measures its memory and error, then lets it take turns with eager steps."""
@@ -43,6 +45,7 @@ class Track:
 
         seconds: list[float] = []
         eager_seconds: list[float] = []
+        exact_seconds: list[float] = []
         # On a GPU an engine moves or reorders the weights, and PyTorch must get them back as they were.
         takes_blocks = has_own_memory(device)
         for count in _block_sizes(self.rounds, _BLOCKS if takes_blocks else self.rounds):
@@ -55,8 +58,10 @@ class Track:
                     done = (len(seconds) + len(eager_seconds)) / (2 * self.rounds)
                     progress.report(0.6 + 0.4 * done, "Timing")
                     times.append(timed(side, device)[1])
+            exact_seconds += self.pacer.pace()
+        self.pacer.rest()
         memory_bytes = self.weight_bytes + max(0, most_bytes - bytes_before)
-        return Contender(entrant, seconds, eager_seconds, error, memory_bytes)
+        return Contender(entrant, seconds, eager_seconds, error, memory_bytes, exact_seconds=exact_seconds)
 
 
 def warm_step(step: Step, device: torch.device) -> tuple[Outputs, int]:

@@ -70,8 +70,8 @@ def test_the_tab_draws_every_mode(webui):
         tab.unfold("Speed modes")
         tab.part("trial").locator("input, textarea").fill(PROMPT)
         tab.part("compare").click()
-        tab.part("modes").get_by_text("More dB is nearer").or_(tab.part("modes").get_by_role("alert")).wait_for(
-            timeout=900_000
-        )
+        tab.part("modes").get_by_text("More dB is nearer").or_(
+            tab.part("modes").get_by_role("alert")
+        ).wait_for(timeout=900_000)
         assert tab.part("modes").locator("img").count() == 7, tab.part("modes").inner_text()
     assert webui.call("GET", "/sdapi/v1/options") == settings
