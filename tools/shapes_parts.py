@@ -101,7 +101,7 @@ def new_scheduler() -> Any:
 def write(folder: Path, *, vae: Any, unet: Any, text_encoder: Any, tokenizer: Any) -> None:
     """Rounds the models to fp16, in place, and saves them as a pipeline."""
     for model in (vae, unet, text_encoder):
-        torch.nn.Module.half(model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        torch.nn.Module.half(model).to(memory_format=torch.contiguous_format)
     StableDiffusionPipeline(
         vae=vae,
         unet=unet,

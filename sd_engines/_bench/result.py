@@ -51,7 +51,7 @@ class Contender:
     def over(self, first: "Contender") -> float:
         if not self.exact_seconds:
             return self.speedup / first.speedup
-        return median(map(operator.truediv, self.exact_seconds, self.seconds))
+        return median(exact / own for exact, own in zip(self.exact_seconds, self.seconds, strict=True))
 
     @property
     def is_approximate(self) -> bool:
