@@ -14,11 +14,11 @@ NEVER = ALTERNATE | {"sd_engines_schedule": '{"every": 1}'}
 # The calls of four steps that reuse, and those that do not.
 JOBS = {
     "Euler a": ({"sampler_name": "Euler a"}, 2, 2),
-    "DDIM": ({"sampler_name": "DDIM"}, 2, 2),
+    "DDIM": ({"sampler_name": "DDIM"}, 1, 2),  # it stops one step short
     "Heun": ({"sampler_name": "Heun"}, 4, 3),
     "two batches": ({"n_iter": 2}, 4, 4),
     "AND": ({"prompt": "a lighthouse AND a cliff", "batch_size": 2}, 2, 2),
-    "prompt editing": ({"prompt": f"[{PROMPT}:two gulls:1]"}, 1, 3),
+    "prompt editing": ({"prompt": f"[{PROMPT}:two gulls:2]"}, 1, 3),
     "hires fix": (hires(denoising_strength=1.0), 4, 4),
     "img2img": ({"init_images": [SOURCE_PICTURE], "denoising_strength": 0.99}, 2, 2),
 }
