@@ -73,7 +73,7 @@ class Comparison:
             ("Engines", f"{ours:.2f} s each"),
             ("PyTorch", f"{theirs:.2f} s each"),
             ("Speed-up", f"{self.speedup:.2f}x ({basis})"),
-            ("Difference", f"at most {self._difference:.2g} of 255 levels in any pixel"),
+            ("Difference", f"at most {self._difference:.3g} of 255 levels in any pixel"),
         ]
 
     def _on_engines(self, order: Order, progress: Progress) -> Picture:
