@@ -1,6 +1,7 @@
 """What the core needs to know of a model of any family, apart from the values of its weights."""
 
 import hashlib
+import itertools
 import json
 import math
 from abc import ABC, abstractmethod
@@ -19,6 +20,7 @@ from ._graphs.layers import Layers
 from ._presets import BUILT_IN, Preset
 from ._profiles import ABSENT, PIXELS_PER_LATENT, Bounds, CallShape, Profile, Range
 from ._weights.lazy import Shape
+from ._weights.limits import MOST_TENSORS, require_within
 
 TensorShapes = Iterator[tuple[str, Shape]]
 
@@ -133,7 +135,9 @@ class Architecture(ABC):
 
     @cached_property
     def weight_shapes(self) -> dict[str, Shape]:
-        return dict(self.tensor_shapes())
+        shapes = dict(itertools.islice(self.tensor_shapes(), MOST_TENSORS + 1))
+        require_within("The model that the config describes", len(shapes), MOST_TENSORS, "tensors")
+        return shapes
 
     @cached_property
     def parameter_count(self) -> int:

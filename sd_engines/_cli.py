@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -11,14 +12,16 @@ from ._install import activate
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
-_BY_THEMSELVES = ("bench", "export", "generate", "ui")
+_BY_THEMSELVES = ("bench", "export", "generate", "inspect", "ui")
 """The commands that have a module of their own."""
 _DEVICE_HELP = "cpu, cuda or cuda:N (default: cuda where torch has it)"
-_MODEL_HELP = "a .safetensors checkpoint, or the folder of a diffusers pipeline or of one of its models"
+_MODEL_HELP = "a checkpoint, the folder of a diffusers pipeline or model, or OWNER/NAME[@REVISION] on the hub"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may lie outside the terminal's encoding
     try:
         return _command(arguments.pop("command"))(**arguments)
     except EngineError as error:
@@ -60,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     export = command("export", "Build an engine for a model's architecture, and check it against PyTorch.")
-    export.add_argument("model", metavar="MODEL", help=f"{_MODEL_HELP}; or a ControlNet in either form")
+    export.add_argument("model", metavar="MODEL", help=f"{_MODEL_HELP}; or a ControlNet, or a config alone")
     export.add_argument(
         "--preset", metavar="NAME", help='such as "Static 512" or hires-2x (default: Default)'
     )
@@ -204,7 +207,7 @@ def _add_pipeline_flags(parser: argparse.ArgumentParser) -> None:
         "model",
         metavar="MODEL",
         nargs="?",
-        help="a .safetensors checkpoint, a diffusers pipeline's folder, or a hub name "
+        help="a checkpoint, a diffusers pipeline's folder, or OWNER/NAME[@REVISION] on the hub "
         "(default: a small built-in model that draws shapes)",
     )
     parser.add_argument(

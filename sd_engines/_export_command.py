@@ -19,6 +19,7 @@ from ._presets import CUSTOM, Preset
 from ._profiles import ABSENT, OF_EVERY_MODEL, Profile
 from ._quantising.conditioning import Conditioning
 from ._reading import read_model, read_parts
+from ._reading.places import Place
 from ._request import Request
 from ._store import Store
 from ._terminal import print_json, shown_progress
@@ -53,7 +54,12 @@ def export_command(
             "--lora goes with --bake: a shared engine needs no export for a LoRA, as it takes any weights "
             "when it loads. Leave out --lora, or add --bake for an engine that serves only this mix."
         )
-    models = _read(model, parts)
+    models = _read(Place.find(model), parts)
+    if request.weights is not WeightMode.INPUTS and not all(each.weights.have_values for each in models):
+        raise EngineError(
+            f"{model} has a config and no weights, and this engine would hold them. Give a model with "
+            "weights, or export a shared engine: leave out --bake, --refit and any quantised precision."
+        )
     if loras:
         if models[0].architecture.role is not Role.DENOISER:
             kind = (
@@ -96,9 +102,9 @@ def export_command(
     return _CHECK_FAILED if any(engine.status == "failed" for engine in exported) else 0
 
 
-def _read(source: str, parts: list[str] | None) -> list[Model]:
+def _read(source: Place, parts: list[str] | None) -> list[Model]:
     if parts is None:
-        model = read_model(source)
+        model = read_model(source, needs_values=False)
         if model.architecture.role is not Role.DENOISER or model.architecture.usual_frames == ABSENT:
             return [model]
     names = [role.value for role in Role]
@@ -112,7 +118,7 @@ def _encode_prompts(model: str) -> list[Conditioning]:
     from .hosts._diffusers.prompts import encode_prompts
 
     try:
-        pipe = Source.find(model).load(torch.device("cpu"), torch.float32)
+        pipe = Source.find(model).downloaded().load(torch.device("cpu"), torch.float32)
     except EngineError as error:
         _log.warning(
             "No text encoder loads, so calibration has random prompts and the engine may be less exact. To "

@@ -13,15 +13,24 @@ from ._dispatch import Choice, Dispatcher
 from ._engine import Role
 from ._errors import EngineError, NotFinite
 from ._lora import Loras, with_loras
-from ._model import Model, Source
+from ._model import Misfit, Model, Source
 from ._on_demand import run_or_export
 from ._precision import Precision
-from ._reading import read_model
+from ._reading import read_like, read_model
 from ._router import Refusal
 from ._step_cache.schedule import OFF, Schedule, Setting, Step, parse_schedule
 from ._store import Store
 from ._unet.call import PictureDenoiser, UNetCall
-from ._weights.compare import shape_faults
+from ._weights.lazy import Weights
+from ._weights.report import LoadReport
+
+_DOES_NOT_FIT = (
+    "These weights are of another architecture than the loaded {family} UNet, whose weights stay: {report}. "
+    "Open a whole model with load_unet, or pass strict=False to load the tensors that fit."
+)
+_NOTHING_FITS = (
+    "No tensor fits the loaded {family} UNet, whose weights stay: {report}. Give weights of its kind."
+)
 
 
 def load_unet(
@@ -32,7 +41,7 @@ def load_unet(
     loras: Loras = (),
     step_cache: Setting = OFF,
 ) -> "UNet":
-    """Opens the UNet of a `.safetensors` checkpoint, a diffusers folder, or a mapping of names to tensors.
+    """Opens the UNet of a checkpoint, a diffusers folder, a hub name, or a mapping of names to tensors.
 
     Every call runs on an engine from `store`, on the device of its latent, or raises `EngineError`.
     A call that fits no engine first exports one that does. `precision="auto"` is fp32 on a CPU and
@@ -51,16 +60,24 @@ def load_unet(
             f"load_unet does not run {model.architecture.family} models. Load the pipeline with diffusers, "
             "and pass it to sd_engines.accelerate."
         )
-    return UNet(with_loras(model, loras), backend, Store(store), chosen, schedule)
+    return UNet(model, loras, backend, Store(store), chosen, schedule)
 
 
 class UNet:
     """What `load_unet` returns. Several threads may share it; their calls take turns."""
 
     def __init__(
-        self, model: Model, backend: str, store: Store, precision: Precision | None, schedule: Schedule | None
+        self,
+        model: Model,
+        loras: Loras,
+        backend: str,
+        store: Store,
+        precision: Precision | None,
+        schedule: Schedule | None,
     ) -> None:
-        self._model = model
+        self._sources = dict.fromkeys(model.weights, model.weights)
+        """Where each tensor is read from, before any LoRA."""
+        self._model = with_loras(model, loras)
         self._backend = backend
         self._store = store
         self._precision = precision
@@ -101,21 +118,26 @@ class UNet:
             self._overflows_fp16 = True
             return noise
 
-    def set_weights(self, source: Source, loras: Loras = ()) -> None:
-        """Changes to other weights of the same architecture. No engine is built again."""
+    def set_weights(self, source: Source, loras: Loras = (), strict: bool = True) -> LoadReport:
+        """Changes to other weights of the same architecture. No engine is built again.
+
+        With `strict=False`, the source's tensors that fit replace their namesakes, and the rest stay.
+        """
         ours = self._model.architecture
-        model = read_model(source, like=ours)
-        if model.architecture.key != ours.key:
-            difference = shape_faults(model.weights.shapes, ours.weight_shapes) or "heads or norms differ"
-            raise EngineError(
-                f"These {model.architecture.family} weights are of another architecture than the loaded "
-                f"{ours.family} UNet, whose weights stay: {difference}. Open them with load_unet."
-            )
-        model = with_loras(model, loras)
+        assert isinstance(ours, PictureDenoiser)
+        weights = read_like(source, ours)
+        if strict:
+            _require_whole(source, weights, ours)
+        fitting = [name for name, shape in ours.weight_shapes.items() if weights.shapes.get(name) == shape]
+        if not fitting:
+            raise Misfit.of(ours, weights, _NOTHING_FITS)
         with self._lock:
-            self._model, self._overflows_fp16 = model, False
+            sources = self._sources | dict.fromkeys(fitting, weights)
+            model = with_loras(Model.checked(ours, Weights.gathered(sources)), loras)
+            self._sources, self._model, self._overflows_fp16 = sources, model, False
             if self._dispatcher is not None:
                 self._dispatcher.binding.set_weights(model)
+        return LoadReport.of(weights, ours.weight_shapes)
 
     def unload(self) -> None:
         """Gives the engine's memory back. The next call loads it again."""
@@ -159,3 +181,13 @@ class UNet:
         if isinstance(outcome, Refusal):
             raise EngineError(f"No engine can run this call: {outcome.reason}.")
         return outcome.noise
+
+
+def _require_whole(source: Source, weights: Weights, ours: PictureDenoiser) -> None:
+    if weights.shapes != ours.weight_shapes:
+        raise Misfit.of(ours, weights, _DOES_NOT_FIT)
+    if read_model(source, like=ours).architecture.key != ours.key:
+        raise EngineError(
+            f"These weights are of another architecture than the loaded {ours.family} UNet, whose weights "
+            "stay: their config has other heads or norms. Open them with load_unet."
+        )

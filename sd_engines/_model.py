@@ -9,11 +9,30 @@ import torch
 from ._architecture import Architecture
 from ._engine import Recipe
 from ._errors import EngineError
-from ._weights.compare import shape_faults
 from ._weights.fingerprint import Fingerprint
 from ._weights.lazy import Weights
+from ._weights.report import LoadReport
 
 Source = str | os.PathLike[str] | Mapping[str, torch.Tensor]
+
+_MISFIT = (
+    "The tensors do not fit the {family} model that they outline: {report}. "
+    "Use a complete checkpoint with no added layers."
+)
+
+
+class Misfit(EngineError):
+    """Tensors are mismatched, missing or unexpected."""
+
+    architecture: Architecture
+    report: LoadReport
+
+    @classmethod
+    def of(cls, architecture: Architecture, weights: Weights, template: str = _MISFIT) -> "Misfit":
+        report = LoadReport.of(weights, architecture.weight_shapes)
+        error = cls(template.format(family=architecture.family, report=report))
+        error.architecture, error.report = architecture, report
+        return error
 
 
 @dataclass(frozen=True)
@@ -32,17 +51,16 @@ class Model:
                 f"{len(weights.integers)} of the {family} model's tensors, such as {min(weights.integers)}, "
                 "hold integers. Use a checkpoint in fp32, fp16, bf16 or fp8, not a quantised one."
             )
-        if faults := shape_faults(weights.shapes, architecture.weight_shapes):
-            raise EngineError(
-                f"The tensors do not fit the {family} model that they outline: {faults}. "
-                "Use a complete checkpoint with no added layers."
-            )
+        if weights.shapes != architecture.weight_shapes:
+            raise Misfit.of(architecture, weights)
         return cls(architecture, weights)
 
     def may_run(self, recipe: Recipe) -> bool:
         """False for an engine that has other weights baked in. Weights that change make a new `Model`."""
         if recipe.fingerprint is None:
             return True
+        if not self.weights.have_values:
+            return False
         dtype = recipe.precision.dtype
         return self._fingerprints.setdefault(dtype, Fingerprint(self.weights, dtype)).matches(
             recipe.fingerprint

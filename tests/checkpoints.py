@@ -1,7 +1,12 @@
 """Small seeded models under the names that single-file checkpoints give them."""
 
+import argparse
 import re
+from collections import OrderedDict
+from pathlib import Path
 
+import numpy as np
+import pytest
 import torch
 
 from tests.parts import T5_WIDTH
@@ -67,3 +72,22 @@ def vae(model):
             name = re.sub(pattern, replacement, name)
         tensors[f"first_stage_model.{name}"] = x[..., None, None] if x.ndim == 2 else x
     return tensors
+
+
+class Callback:
+    """As PyTorch Lightning leaves in a checkpoint. Unpickled, it would fail the test."""
+
+    def __reduce__(self):
+        return pytest.fail, ("The checkpoint's code ran.",)
+
+
+def save_as_trained(tensors, path, **options):
+    leftovers = {
+        "global_step": 470_000,
+        "callbacks": {Callback: {"best_model_score": torch.tensor(0.1), "state": Callback()}},
+        "hyper_parameters": argparse.Namespace(seeds={1, 2}, rates=np.ones(3)),
+        "optimizer_states": [{"state": {0: {"exp_avg": torch.ones(5, dtype=torch.float64)}}}],
+    }
+    with Path(path).open("wb") as file:
+        torch.save(leftovers | {"state_dict": OrderedDict(tensors)}, file, **options)
+    return path

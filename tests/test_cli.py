@@ -8,8 +8,6 @@ import sys
 import threading
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from sd_engines._cli import main
 from sd_engines._doctor import Finding
@@ -86,27 +84,6 @@ def test_a_damaged_engine_is_listed_with_the_same_keys(run, checkpoint, store):
 )
 def test_a_bad_flag_exits_with_2_and_leaves_nothing(flags, message, run, checkpoint, store):
     assert message in run("export", checkpoint, *flags, status=2)
-    assert not store.root.exists()
-
-
-@pytest.mark.parametrize(
-    ("name", "write", "message"),
-    [
-        ("missing.safetensors", lambda path: None, "Check the path"),
-        ("empty.safetensors", lambda path: path.touch(), "download it again"),
-        ("page.safetensors", lambda path: path.write_text("<!DOCTYPE html><html>"), "download it again"),
-        ("old.ckpt", lambda path: torch.save({}, path), "Convert it to .safetensors"),
-        (
-            "vae.safetensors",
-            lambda path: save_file({"decoder.weight": torch.ones(1)}, path),
-            "Unknown architecture",
-        ),
-        ("folder", lambda path: path.mkdir(), "has no diffusion_pytorch_model.safetensors"),
-    ],
-)
-def test_a_bad_model_exits_with_2_and_leaves_nothing(name, write, message, run, tmp_path, store):
-    write(tmp_path / name)
-    assert message in run("export", tmp_path / name, status=2)
     assert not store.root.exists()
 
 

@@ -364,7 +364,7 @@ def test_arguments_that_are_refused(unet, tmp_path):
         ([(GOOD, 1), (GOOD, "0.7")], "LoRA 2 has the strength '0.7'"),
         ([(tmp_path / "gone.safetensors", 0)], "Cannot read .*gone.safetensors"),
         ([(tmp_path, 1)], "has no adapter_model.safetensors"),
-        ([(tmp_path / "old.pt", 1)], "Convert the LoRA"),
+        ([(tmp_path / "old.pt", 1)], "old.pt is empty"),
         ([(None, 1)], "from a NoneType"),
         ("style.safetensors", "pairs"),
         (("style.safetensors", 1), "pairs"),

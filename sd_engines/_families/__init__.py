@@ -7,7 +7,7 @@ from .._engine import Role
 from .._errors import EngineError, one_line
 from .._model import Model
 from .._unet import reading as unet
-from .._weights.files import Config
+from .._weights.configs import Config
 from .._weights.lazy import Weights
 from . import clip, kl_vae, ltx, ltx_vae, sd3, t5
 

@@ -16,7 +16,7 @@ from .._graphs.layers import Layers
 from .._meta import blank, filled
 from .._model import Model
 from .._profiles import Bounds, Profile, Range
-from .._weights.files import Config, require_reproduced
+from .._weights.configs import Config, require_reproduced
 from .._weights.lazy import Weights
 from .text import AXES, MASK_PENALTY, TextEncoder
 

@@ -16,7 +16,7 @@ from .._graphs.layers import Layers
 from .._meta import blank, filled
 from .._model import Model
 from .._profiles import PIXELS_PER_LATENT, CallShape
-from .._weights.files import Config, require_reproduced
+from .._weights.configs import Config, require_reproduced
 from .._weights.lazy import Weights
 
 _EPS = 1e-6

@@ -23,7 +23,7 @@ from .._meta import blank, filled
 from .._model import Model
 from .._precision import Precision
 from .._profiles import Bounds, CallShape, Range
-from .._weights.files import Config, require_reproduced
+from .._weights.configs import Config, require_reproduced
 from .._weights.lazy import Weights
 
 USUAL_FRAMES = Range(1, 49, 257)

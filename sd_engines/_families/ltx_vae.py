@@ -26,7 +26,7 @@ from .._meta import blank, filled
 from .._model import Model
 from .._precision import Precision
 from .._profiles import PIXELS_PER_LATENT, CallShape
-from .._weights.files import Config
+from .._weights.configs import Config
 from .._weights.lazy import Weights
 from .ltx import USUAL_FRAMES, USUAL_LIMIT_PX
 

@@ -6,7 +6,7 @@ Tensors go by diffusers' names. A checkpoint's joined ones are read as views, so
 import functools
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +24,8 @@ from .._model import Model
 from .._precision import Precision
 from .._presets import Preset
 from .._profiles import PIXELS_PER_LATENT, Profile
-from .._unet.call import PictureDenoiser, UNetCall
-from .._weights.files import Config, require_reproduced
+from .._unet.call import PREFIXES, PictureDenoiser, UNetCall
+from .._weights.configs import Config, require_reproduced
 from .._weights.lazy import Weights
 
 _EPS = 1e-6
@@ -83,6 +83,9 @@ class SD3(PictureDenoiser):
     def layer_names(self, theirs: Collection[str]) -> Mapping[str, str]:
         layers = _checkpoint_layers(self.depth)
         return {ours: name for name in theirs for ours in layers.get(name, [name])}
+
+    def readings(self, weights: Weights) -> Iterable[Weights]:
+        return _from_diffusers(weights, self.depth), _from_checkpoint(weights, self.depth)
 
     def require_size(self, latent_height: int, latent_width: int) -> None:
         if any(
@@ -311,26 +314,22 @@ class _Writer:
 
 def read(weights: Weights, config: Config) -> Model:
     require_reproduced("transformer", config, {"qk_norm": (None, "rms_norm")})
-    depth = _depth(weights)
-    halved = {f"{norm}.linear": (f"{norm}.scale", f"{norm}.shift") for norm in _last_norms(depth)}
-    weights = _by_layer(weights, halved)
+    weights = _from_diffusers(weights, _depth(weights))
     return _model(weights, config.get("attention_head_dim", _USUAL_HEAD_WIDTH))
 
 
 def read_checkpoint(weights: Weights) -> Model | None:
     """From Stability AI's names, as in a single file or a WebUI. None if there is no such model."""
-    for prefix in ("model.diffusion_model.", "diffusion_model.", ""):
-        if f"{prefix}joint_blocks.0.x_block.attn.qkv.weight" in weights:
-            weights = weights.under(prefix)
-            break
-    else:
-        return None
-    weights = weights.renamed(
-        {"pos_embed.pos_embed" if name == "pos_embed" else name: name for name in weights}
+    found = (
+        x
+        for x in map(weights.under, PREFIXES)
+        if any(name.startswith("joint_blocks.0.x_block.") for name in x)
     )
-    weights = _by_layer(weights, _checkpoint_layers(_depth(weights)))
-    (head_width,) = weights.shapes.get("transformer_blocks.0.attn.norm_q.weight", [_USUAL_HEAD_WIDTH])
-    return _model(weights, head_width)
+    if (part := next(found, None)) is None:
+        return None
+    weights = _from_checkpoint(part, _depth(part))
+    norm = weights.shapes.get("transformer_blocks.0.attn.norm_q.weight", [_USUAL_HEAD_WIDTH])
+    return _model(weights, math.prod(norm))
 
 
 def _model(weights: Weights, head_width: int) -> Model:
@@ -351,7 +350,7 @@ def _model(weights: Weights, head_width: int) -> Model:
             weights.shapes["context_embedder.weight"][1],
             weights.shapes["time_text_embed.text_embedder.linear_1.weight"][1],
         )
-    except (LookupError, ValueError) as error:
+    except (ArithmeticError, LookupError, ValueError) as error:
         raise EngineError(
             f"A tensor of this SD3 model is missing or misshapen ({error}). Use a complete one."
         ) from error
@@ -367,12 +366,22 @@ def _last_norms(depth: int) -> tuple[str, str]:
     return f"transformer_blocks.{depth - 1}.norm1_context", "norm_out"
 
 
-def _by_layer(weights: Weights, layers: Mapping[str, Sequence[str]]) -> Weights:
-    def new_names(name: str) -> list[str]:
-        layer, _, kind = name.rpartition(".")
-        return [f"{new}.{kind}" for new in layers[layer]] if layer in layers else [name]
+def _from_diffusers(weights: Weights, depth: int) -> Weights:
+    return _by_layer(weights, {f"{x}.linear": (f"{x}.scale", f"{x}.shift") for x in _last_norms(depth)})
 
-    return weights.split({name: new_names(name) for name in weights})
+
+def _from_checkpoint(weights: Weights, depth: int) -> Weights:
+    return _by_layer(weights.split({"pos_embed": ["pos_embed.pos_embed"]}), _checkpoint_layers(depth))
+
+
+def _by_layer(weights: Weights, layers: Mapping[str, Sequence[str]]) -> Weights:
+    return weights.split(
+        {
+            f"{old}.{kind}": [f"{x}.{kind}" for x in new]
+            for old, new in layers.items()
+            for kind in ("weight", "bias")
+        }
+    )
 
 
 def _checkpoint_layers(depth: int) -> dict[str, Sequence[str]]:

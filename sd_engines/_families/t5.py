@@ -20,7 +20,7 @@ from .._graphs.layers import Layers
 from .._meta import blank, filled
 from .._model import Model
 from .._precision import Precision
-from .._weights.files import Config, require_reproduced
+from .._weights.configs import Config, require_reproduced
 from .._weights.lazy import Weights
 from .text import AXES, MASK_PENALTY, TextEncoder
 

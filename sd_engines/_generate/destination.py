@@ -16,7 +16,7 @@ _STEM_LETTERS = 48
 class Destination:
     def __init__(self, out: str, suffix: str, count: int) -> None:
         """`out` is a file if it ends as one, and otherwise a folder. Raises now what saving would later."""
-        path = Path(os.path.expanduser(out))  # noqa: PTH111 (pathlib raises on odd names)
+        path = Path(os.path.expanduser(out))
         self._folder, self._suffix = path, suffix
         self._stems: list[str] = []
         try:

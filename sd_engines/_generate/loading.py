@@ -1,15 +1,20 @@
 """Has diffusers load a pipeline from a folder or from a single file. Neither reads a pickle."""
 
+import contextlib
 import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from .._errors import EngineError
-from .._weights.files import open_safetensors
+from .._reading.places import readable
+from .._weights.files import open_file
 from .kinds import Kind
 
 _SD3_T5 = "text_encoder_3"
@@ -32,7 +37,7 @@ def from_folder(folder: str, kind: Kind, dtype: torch.dtype) -> Any:
 
 def from_file(file: Path, config: str | None, kind: Kind, dtype: torch.dtype) -> Any:
     """`config` is a pipeline's folder or hub name. It also gives the text encoders that the file lacks."""
-    names = set(open_safetensors(file))
+    names = set(open_file(file))
     lacking = [name for name, start in kind.encoders.items() if not any(x.startswith(start) for x in names)]
     given: dict[str, object] = {}
     for name in lacking:
@@ -46,10 +51,27 @@ def from_file(file: Path, config: str | None, kind: Kind, dtype: torch.dtype) ->
         else:
             given[name] = _text_encoder(config, name, dtype)
     pipeline_class = getattr(diffusers, kind.pipelines[0])
-    pipe = pipeline_class.from_single_file(str(file), config=config, torch_dtype=dtype, **given)
+    with as_safetensors(file) as path:
+        pipe = pipeline_class.from_single_file(str(path), config=config, torch_dtype=dtype, **given)
     for mark in names & _SCHEDULE_MARKS.keys():
         pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, **_SCHEDULE_MARKS[mark])
     return pipe
+
+
+@contextlib.contextmanager
+def as_safetensors(file: Path) -> Iterator[Path]:
+    """diffusers unpickles a file of any other name, and opens no name that is not UTF-8. Those are copied."""
+    weights = open_file(file)
+    if weights.are_mapped and file.suffix == ".safetensors" and readable(str(file)) == str(file):
+        yield file
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path, wanted = (
+            Path(folder, "model.safetensors"),
+            weights.only(lambda x: not x.startswith("model_ema.")),
+        )
+        save_file(dict(wanted), path, dict(weights.metadata) or None)
+        yield path
 
 
 def _text_encoder(pipeline: str, name: str, dtype: torch.dtype) -> object:

@@ -9,6 +9,8 @@ from .._errors import EngineError, one_line
 from .._extras import require_extra
 from .._lora import parse_lora
 from .._lora.files import open_lora
+from .._reading.places import local_path, readable
+from .loading import as_safetensors
 
 _REMEDY = "Use a LoRA, LoCon or DoRA that was trained for this kind of model."
 
@@ -22,8 +24,8 @@ class Lora(NamedTuple):
         """Checks all that can be checked without the model."""
         name, strength = parse_lora(text)
         open_lora(name, 1)
-        if (file := Path(name).expanduser()).suffix != ".safetensors" or file.is_dir():
-            raise EngineError(f"{file} is not a .safetensors file. Name the LoRA's file itself.")
+        if (file := local_path(name)).is_dir():
+            raise EngineError(f"{file} is a folder. Name the LoRA's file itself.")
         if not math.isfinite(strength):
             raise EngineError(f"{file} has the strength {strength}. Give a finite number, such as 0.7.")
         require_extra("lora", "peft", "--lora")
@@ -32,16 +34,17 @@ class Lora(NamedTuple):
     @property
     def tag(self) -> str:
         """As a WebUI's prompt names it."""
-        return f"<lora:{self.file.stem}:{self.strength:g}>"
+        return f"<lora:{readable(self.file.stem)}:{self.strength:g}>"
 
 
 def fuse(pipe: Any, loras: Sequence[Lora]) -> None:
     """Fused, they need no second copy of the weights, and do not slow PyTorch in a comparison."""
     for file, strength in loras:
         try:
-            pipe.load_lora_weights(
-                str(file.parent), weight_name=file.name, adapter_name="lora", use_safetensors=True
-            )
+            with as_safetensors(file) as path:
+                pipe.load_lora_weights(
+                    str(path.parent), weight_name=path.name, adapter_name="lora", use_safetensors=True
+                )
             if changed := list(pipe.get_list_adapters()):
                 pipe.set_adapters(["lora"], [strength])
                 pipe.fuse_lora(components=changed, safe_fusing=True)

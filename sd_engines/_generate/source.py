@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,13 +13,14 @@ import torch
 from .. import _shapes
 from .._errors import EngineError, one_line
 from .._machine import torch_memory_errors
-from .._weights.files import Config, open_safetensors, read_config
+from .._reading.hub import Repository
+from .._reading.places import local_path, readable
+from .._weights.configs import Config, read_config
+from .._weights.files import open_file
 from .kinds import KINDS, TITLES, Kind
 from .loading import from_file, from_folder
 
 _INDEX = "model_index.json"
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 _WHOLE_COPY = "Use a complete copy, with its weights as safetensors."
 _LIBRARIES = (None, "diffusers", "transformers", "stable_diffusion")
 """The last is the part of diffusers that has the safety checker."""
@@ -38,15 +38,14 @@ class Source:
     @classmethod
     def find(cls, model: str | None, config: str | None = None) -> "Source":
         """Reads no weights."""
-        file = Path(os.path.expanduser(model or ""))  # noqa: PTH111 (pathlib raises on odd names)
-        if os.path.isfile(file):  # noqa: PTH113
+        if os.path.isfile(file := local_path(model or "")):
             kind, pipeline = _kind_of_file(file), config and _place(config)
             if pipeline and (other := _kind_of_pipeline(pipeline)) is not kind:
                 raise EngineError(
                     f"{file} is {kind.title}, and --config {config} is {other.title}. "
                     "Give a pipeline of the file's kind."
                 )
-            return cls(file.stem, kind, pipeline or None, file)
+            return cls(readable(file.stem), kind, pipeline or None, file)
         pipeline = str(_shapes.FOLDER) if model is None else _place(model)
         if config is not None:
             raise EngineError("--config goes with a model that is a single file. Leave it out.")
@@ -59,10 +58,15 @@ class Source:
 
     def downloaded(self) -> "Source":
         """With a folder in the hub's cache in place of a hub name."""
-        if self.file or self.pipeline is None or Path(self.pipeline).is_dir():
+        repository = Repository.parse(self.pipeline or "")
+        if repository is None or (
+            self.file and not repository.revision
+        ):  # diffusers fetches just the configs
             return self
-        with _loading(f"{self.pipeline} from the hub", _WHOLE_COPY):
-            folder = diffusers.DiffusionPipeline.download(self.pipeline, use_safetensors=True)
+        with _loading(f"{repository} from the hub", _WHOLE_COPY):
+            folder = diffusers.DiffusionPipeline.download(
+                repository.name, revision=repository.revision, use_safetensors=True
+            )
         return replace(self, pipeline=str(folder))
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
@@ -80,23 +84,18 @@ class Source:
 
 
 def _place(text: str) -> str:
-    """A mistyped path should not be sent to a hub."""
-    path = os.path.expanduser(text)  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112
-        return path
-    looks_local = text.lower().endswith(_FILE_SUFFIXES) or os.path.isdir(text.partition("/")[0])  # noqa: PTH112
-    if _HUB_NAME.fullmatch(text) and not looks_local:
+    if os.path.isdir(path := local_path(text)):
+        return str(path)
+    if Repository.parse(text):
         return text
     raise EngineError(
-        f"There is no model at {text!r}. Give a .safetensors file, the folder of a diffusers pipeline, "
-        "or a hub name as OWNER/NAME. A prompt goes after --prompt."
+        f"There is no model at {text!r}. Give a checkpoint's file, the folder of a diffusers pipeline, "
+        "or a hub name as OWNER/NAME[@REVISION]. A prompt goes after --prompt."
     )
 
 
 def _kind_of_file(file: Path) -> Kind:
-    names = list(open_safetensors(file))
-    if file.suffix != ".safetensors":
-        raise EngineError(f"diffusers would take {file} for a pickle. End its name in .safetensors.")
+    names = list(open_file(file))
     for kind in KINDS:
         if any(kind.mark in name for name in names):
             return kind
@@ -122,10 +121,12 @@ def _kind_of_pipeline(place: str) -> Kind:
 
 
 def _index(place: str) -> Config:
-    if not Path(place).is_dir():
+    if repository := Repository.parse(place):
         remedy = "It is no folder here: check the name, the connection, and your login if the model is gated."
         with _loading(f"{place} from the hub", remedy):
-            return dict(diffusers.DiffusionPipeline.load_config(place))
+            return dict(
+                diffusers.DiffusionPipeline.load_config(repository.name, revision=repository.revision)
+            )
     if not Path(place, _INDEX).exists():
         raise EngineError(f"{place} has no {_INDEX}. Give the folder of a whole diffusers pipeline.")
     return read_config(Path(place, _INDEX))

@@ -3,6 +3,7 @@
 import os
 
 from .._errors import EngineError
+from .._reading.places import local_path
 
 
 def parse_lora(text: str) -> tuple[str, float]:
@@ -21,4 +22,4 @@ def parse_lora(text: str) -> tuple[str, float]:
 
 
 def _exists(text: str) -> bool:
-    return os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111 (pathlib raises on odd names)
+    return os.path.exists(local_path(text))

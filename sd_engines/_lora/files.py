@@ -1,16 +1,16 @@
-"""Opens a LoRA: a safetensors file, an adapter's folder, or a mapping of names to tensors."""
+"""Opens a LoRA: a file, an adapter's folder, or a mapping of names to tensors."""
 
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-
-import safetensors
 
 from .._errors import EngineError
 from .._model import Source
-from .._weights.files import open_safetensors, read_config
+from .._reading.places import local_path, readable
+from .._weights.configs import read_config
+from .._weights.files import open_file
 from .._weights.lazy import Weights
 from .peft_config import PeftConfig
 
@@ -28,7 +28,6 @@ class LoraFile:
     subject: str
     """How a message about it starts."""
     tensors: Weights
-    metadata: Mapping[str, str] = field(default_factory=dict)
     config: PeftConfig | None = None
 
 
@@ -41,20 +40,17 @@ def open_lora(source: Source, number: int) -> LoraFile:
             f"Cannot read a LoRA from a {type(source).__name__}. Pass the path of a .safetensors file, "
             "a PEFT adapter's folder, or a mapping of names to tensors."
         )
-    given = Path(source).expanduser()
-    if given.suffix.lower() in {".ckpt", ".pt", ".pth", ".bin"} and given.is_file():
-        raise EngineError(f"{given} is a pickle, which can run code. Convert the LoRA to .safetensors.")
-    path = _file_in(given) if given.is_dir() else given
-    tensors = open_safetensors(path)
-    metadata = safetensors.safe_open(str(path), framework="pt").metadata() or {}
-    config = PeftConfig.in_metadata(metadata, str(path))
-    if config is None and path.name == _PEFT_WEIGHTS:
+    given = local_path(source)
+    path = _file_in(given) if os.path.isdir(given) else given
+    tensors = open_file(path)
+    config = PeftConfig.in_metadata(tensors.metadata, str(path))
+    if config is None and path.stem == Path(_PEFT_WEIGHTS).stem:
         if (beside := path.with_name(_PEFT_CONFIG)).exists() or given.is_dir():
             config = PeftConfig.parse(read_config(beside), str(beside))
         else:
             _log.warning("%s has no %s beside it, so its alpha is taken to be its rank.", path, _PEFT_CONFIG)
     name = given.absolute().name if given.is_dir() else given.stem
-    return LoraFile(name, str(given), tensors, metadata, config)
+    return LoraFile(readable(name), str(given), tensors, config)
 
 
 def _file_in(folder: Path) -> Path:

@@ -34,7 +34,7 @@ def changes_to(architecture: UNetArchitecture, lora: LoraFile) -> dict[str, Chan
         except EngineError:
             if names.find(layer):  # any other layer is read only for what it says about the family
                 raise
-    if family := other_family(changes, lora.metadata, architecture):
+    if family := other_family(changes, lora.tensors.metadata, architecture):
         raise _for_another_family(lora, family, architecture)
     matched = _fitted(lora, changes, names, architecture)
 

@@ -10,7 +10,6 @@ import torch
 from .._errors import EngineError
 from .._model import Model, Source
 from .._unet.architecture import UNetArchitecture
-from .._weights.lazy import Weights
 from .change import Change
 from .files import open_lora
 from .matching import changes_to
@@ -52,7 +51,7 @@ def with_loras(model: Model, loras: Loras) -> Model:
             weight = change.applied(weight, strength)
         return weight.float().contiguous().to(base.device)
 
-    weights = Weights(model.weights.shapes, read, are_mapped=model.weights.are_mapped)
+    weights = model.weights.read_by(read)
     return replace(model, weights=weights, name=" + ".join(labels))
 
 

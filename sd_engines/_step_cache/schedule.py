@@ -101,7 +101,7 @@ def parse_schedule(setting: Setting) -> Schedule | None:
         return BUILT_IN[setting]
     if isinstance(setting, str) and setting.lstrip().startswith("{"):
         return from_json(setting)
-    if isinstance(setting, str | os.PathLike) and os.path.isfile(setting):  # noqa: PTH113, which never raises
+    if isinstance(setting, str | os.PathLike) and os.path.isfile(setting):
         try:
             with Path(setting).open("rb") as file:
                 return from_json(file.read(_LARGEST_FILE_BYTES))

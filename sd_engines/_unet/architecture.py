@@ -1,7 +1,7 @@
 """What a UNet or a ControlNet is, apart from the values of its weights."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,10 +15,11 @@ from .._graphs.builder import Graph
 from .._graphs.layers import Layers
 from .._graphs.ports import DISTINCT
 from .._profiles import Bounds, CallShape
+from .._weights.lazy import Weights
 from . import pipeline
 from .blocks import Block, Downsample, Layer, ResBlock, Transformer, Upsample
 from .call import PictureDenoiser, UNetCall
-from .diffusers_format import checkpoint_names
+from .diffusers_format import checkpoint_names, from_diffusers
 from .graph import write_unet
 
 _AREA_FACTORS = {Downsample: 0.25, Upsample: 4.0}
@@ -50,6 +51,10 @@ class UNetArchitecture(PictureDenoiser):
     def layer_names(self, theirs: Collection[str]) -> Mapping[str, str]:
         names = checkpoint_names([f"{name}.weight" for name in theirs])
         return {ours.removesuffix(".weight"): name.removesuffix(".weight") for ours, name in names.items()}
+
+    def readings(self, weights: Weights) -> Iterable[Weights]:
+        weights = without_hint_encoder(weights)
+        return weights, from_diffusers(self, weights)
 
     def write(self, layers: Layers, upsampling: Upsampling) -> Graph:
         return write_unet(self, layers, upsampling, self.whole)
@@ -217,3 +222,7 @@ class UNetArchitecture(PictureDenoiser):
             for norm in ("norm1", "norm2", "norm3"):
                 yield from affine(f"{block}.{norm}", channels)
         yield from affine(f"{name}.proj_out", channels, channels, *kernel)
+
+
+def without_hint_encoder(weights: Weights) -> Weights:
+    return weights.only(lambda name: not name.startswith(("input_hint_block.", "controlnet_cond_embedding.")))

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -14,9 +14,20 @@ from .._call import Call, Examples, require
 from .._engine import Role
 from .._errors import EngineError
 from .._profiles import PIXELS_PER_LATENT, CallShape
-from .._weights.lazy import Shape
+from .._weights.lazy import Shape, Weights
 
 Residuals = Mapping[int, torch.Tensor]
+
+PREFIXES = (
+    "model.diffusion_model.",
+    "diffusion_model.",
+    "unet.",
+    "transformer.",
+    "control_model.",
+    "_orig_mod.",
+    "",
+)
+"""Of a denoiser's tensors among others."""
 
 
 class PictureDenoiser(Architecture):
@@ -36,6 +47,15 @@ class PictureDenoiser(Architecture):
     @abstractmethod
     def layer_names(self, theirs: Collection[str]) -> Mapping[str, str]:
         """From our names for layers to those among a module's, be that diffusers' or a WebUI's."""
+
+    @abstractmethod
+    def readings(self, weights: Weights) -> Iterable[Weights]:
+        """The tensors under our names, once for each way in which files name them."""
+
+    def among(self, weights: Weights) -> Weights:
+        """The reading that finds most of this model, however little of it is there."""
+        readings = (each for prefix in PREFIXES for each in self.readings(weights.under(prefix)))
+        return max(readings, key=lambda each: len(each.shapes.keys() & self.weight_shapes.keys()))
 
     @property
     def residuals(self) -> tuple[tuple[int, int], ...]:

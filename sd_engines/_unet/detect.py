@@ -1,25 +1,22 @@
 """Works out a UNet's architecture from the names and shapes of its tensors."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from .._errors import EngineError
-from .._weights.compare import shape_faults
 from .._weights.lazy import Shape
 from .architecture import UNetArchitecture
 from .blocks import Block, Downsample, Layer, ResBlock, Transformer, Upsample
 from .hints import Hints
 
+_USUAL_CHANNELS = 4
 _USUAL_HEADS = 8
 _USUAL_HEAD_WIDTH = 64
 
 
 def detect(shapes: Mapping[str, Shape], hints: Hints) -> UNetArchitecture:
+    """The one that the tensors outline. Whether each of them fits it is for the caller to check."""
     architecture = _Walk(shapes, hints).architecture()
-    if faults := shape_faults(shapes, architecture.weight_shapes):
-        raise EngineError(
-            f"The tensors do not fit the {architecture.family} model that they outline: {faults}. "
-            "Use a complete checkpoint with no added layers."
-        )
     norm_widths = {layer.channels for layer in architecture.layers} | {architecture.width}
     if architecture.width % 2 or any(channels % hints.norm_groups for channels in norm_widths):
         raise EngineError(
@@ -41,7 +38,7 @@ class _Walk:
         self.level = 0
 
     def architecture(self) -> UNetArchitecture:
-        self.channels = width = self.size("input_blocks.0.0", 0)
+        self.channels = width = self.size(*_outputs("input_blocks.0.0"), ("time_embed.0.weight", 1))
         encoder, skips = [], [width]
         for name in self.children("input_blocks", start=1):
             encoder.append(self.block(name))
@@ -53,16 +50,20 @@ class _Walk:
             decoder.append(self.block(f"output_blocks.{index}"))
 
         transformers = (x for block in (*encoder, middle) for x in block if isinstance(x, Transformer))
-        first = next(transformers, None)
-        if first is None or (decoder and self.level != 0):
-            raise _not_a_unet("it has no text attention" if first is None else "its two halves do not match")
+        keys = [
+            (f"{transformer.name}.transformer_blocks.0.attn2.to_{part}.weight", 1)
+            for transformer in transformers
+            for part in "kv"
+        ]
+        if not keys or (decoder and self.level != 0):
+            raise _not_a_unet("its two halves do not match" if keys else "it has no text attention")
         return UNetArchitecture(
-            in_channels=self.size("input_blocks.0.0", 1),
-            out_channels=0 if is_controlnet else self.size("out.2", 0),
+            in_channels=self.size(("input_blocks.0.0.weight", 1), usual=_USUAL_CHANNELS),
+            out_channels=0 if is_controlnet else self.size(*_outputs("out.2"), usual=_USUAL_CHANNELS),
             width=width,
-            time_width=self.size("time_embed.0", 0),
-            context_width=self.size(f"{first.name}.transformer_blocks.0.attn2.to_k", 1),
-            label_width=self.size("label_emb.0.0", 1) if "label_emb.0" in self.modules else None,
+            time_width=self.size(*_outputs("time_embed.0", "time_embed.2")),
+            context_width=self.size(*keys),
+            label_width=self.size(("label_emb.0.0.weight", 1)) if "label_emb.0" in self.modules else None,
             encoder=tuple(encoder),
             middle=middle,
             decoder=tuple(decoder),
@@ -84,9 +85,10 @@ class _Walk:
             self.level -= 1
             return Upsample(name, self.channels)
         if depth := len(self.children(f"{name}.transformer_blocks")):
-            linear = len(self.shapes.get(f"{name}.proj_in.weight", ())) == 2
+            linear = any(len(self.shapes.get(f"{name}.proj_{end}.weight", ())) == 2 for end in ("in", "out"))
             return Transformer(name, self.channels, depth, self.heads(name, linear), linear)
-        in_channels, self.channels = self.channels, self.size(f"{name}.in_layers.2", 0)
+        witnesses = _outputs(*(f"{name}.{part}" for part in ("in_layers.2", "emb_layers.1", "out_layers.3")))
+        in_channels, self.channels = self.channels, self.size(*witnesses)
         return ResBlock(name, in_channels, self.channels)
 
     def heads(self, name: str, linear: bool) -> int:
@@ -109,11 +111,21 @@ class _Walk:
             names.append(name)
         return names
 
-    def size(self, layer: str, axis: int) -> int:
-        shape = self.shapes.get(f"{layer}.weight", ())
-        if len(shape) <= axis or 0 in shape:
-            raise _not_a_unet(f"its tensor {layer}.weight is {list(shape) if shape else 'missing'}")
-        return shape[axis]
+    def size(self, *witnesses: tuple[str, int], usual: int | None = None) -> int:
+        """What most of these axes of tensors say, so that one misshapen tensor takes the blame alone."""
+        votes = Counter(
+            size for name, axis in witnesses for size in self.shapes.get(name, ())[axis:][:1] if size
+        )
+        if not (votes or usual):
+            name, _ = witnesses[0]
+            raise _not_a_unet(
+                f"its tensor {name} is {list(self.shapes[name]) if name in self.shapes else 'missing'}"
+            )
+        return max(votes, key=lambda size: (votes[size], size == usual), default=usual or 0)
+
+
+def _outputs(*layers: str) -> list[tuple[str, int]]:
+    return [(f"{layer}.{kind}", 0) for layer in layers for kind in ("weight", "bias")]
 
 
 def _not_a_unet(cause: str) -> EngineError:

@@ -8,7 +8,8 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._errors import EngineError
-from .._weights.files import require_reproduced
+from .._weights.configs import require_reproduced
+from .._weights.lazy import Weights
 from .blocks import Block, Downsample, ResBlock, Transformer, Upsample
 from .hints import Hints
 
@@ -123,6 +124,16 @@ def diffusers_layers(architecture: UNetArchitecture) -> dict[str, str]:
             counts[group] += 1
             level += isinstance(layer, Downsample | Upsample)
     return {theirs: ours for theirs, ours in names.items() if f"{ours}.weight" in architecture.weight_shapes}
+
+
+def from_diffusers(architecture: UNetArchitecture, weights: Weights) -> Weights:
+    """Unlike `checkpoint_names`, this needs no complete set of tensors."""
+    layers = diffusers_layers(architecture)
+    layers |= {f"controlnet_down_blocks.{i}": x for i, x in enumerate(architecture.residual_layers[:-1])}
+    ours = {f"{old}.{kind}": f"{new}.{kind}" for old, new in layers.items() for kind in ("weight", "bias")}
+    usual = {new: old for old, new in reversed(ours.items())}
+    found = {name if ours.get(name, name) in weights else ours[name]: name for name in weights}
+    return weights.renamed(usual | found)
 
 
 def hints_from_config(config: Mapping[str, Any]) -> Hints:

@@ -1,6 +1,8 @@
 """A mapping of names to tensors whose shapes are known before any tensor is read."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
 import torch
 
@@ -8,28 +10,34 @@ from .._errors import EngineError
 
 Shape = tuple[int, ...]
 
+_FLOATS = {
+    "float64": "fp64",
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    **{f"float8_{kind}": "fp8" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")},
+}
 
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Weights(Mapping[str, torch.Tensor]):
-    def __init__(
-        self,
-        shapes: Mapping[str, Shape],
-        read: Callable[[str], torch.Tensor],
-        integers: Collection[str] = (),
-        are_mapped: bool = False,
-    ) -> None:
-        self.shapes = shapes
-        self.integers = integers
-        """The names of the tensors that are not floating-point."""
-        self.are_mapped = are_mapped
-        """Whether a tensor may be a view of a file, which shows whatever is written there later."""
-        self._read = read
+    shapes: Mapping[str, Shape]
+    _read: Callable[[str], torch.Tensor]
+    types: Mapping[str, str] = field(default_factory=dict)
+    """As stored: "fp16", say. Tensors that are worked out have none."""
+    are_mapped: bool = False
+    """Whether a tensor may be a view of a file, which shows whatever is written there later."""
+    have_values: bool = True
+    origin: Callable[[str], str] = str
+    """What the source calls a tensor, or would call one that it lacks."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, tensors: Mapping[str, object]) -> "Weights":
         """The tensors of a mapping, in place. Training leftovers such as step counts are passed over."""
         kept = {
             name: value
-            for name, value in tensors.items()
+            for name, value in state_dict_in(tensors).items()
             if isinstance(name, str) and isinstance(value, torch.Tensor)
         }
         if not kept:
@@ -37,47 +45,88 @@ class Weights(Mapping[str, torch.Tensor]):
         if empty := next((name for name, tensor in kept.items() if tensor.is_meta), None):
             raise EngineError(f"{empty} is on the meta device and holds no values. Load the weights first.")
         shapes = {name: tuple(tensor.shape) for name, tensor in kept.items()}
-        return cls(shapes, kept.__getitem__, {name for name in kept if not kept[name].is_floating_point()})
+        return cls(shapes, kept.__getitem__, {name: type_name(x.dtype) for name, x in kept.items()})
 
-    def renamed(self, old_names: Mapping[str, str]) -> "Weights":
-        """The tensors that `old_names` lists as values, each under its key."""
-        shapes = {new: self.shapes[old] for new, old in old_names.items()}
-        integers = {new for new, old in old_names.items() if old in self.integers}
-        return Weights(shapes, lambda name: self._read(old_names[name]), integers, self.are_mapped)
+    @classmethod
+    def gathered(cls, sources: Mapping[str, "Weights"]) -> "Weights":
+        """Each name's tensor from its own source."""
+        return cls(
+            {name: source.shapes[name] for name, source in sources.items()},
+            lambda name: sources[name][name],
+            {name: source.types[name] for name, source in sources.items() if name in source.types},
+            any(source.are_mapped for source in sources.values()),
+        )
+
+    @classmethod
+    def outlined(cls, shapes: Mapping[str, Shape]) -> "Weights":
+        def read(_name: str) -> NoReturn:
+            raise EngineError("The config came with no weights. Give a model that has them.")
+
+        return cls(shapes, read, have_values=False)
+
+    @property
+    def integers(self) -> set[str]:
+        """The names of the tensors that are not plain floating-point numbers."""
+        return {name for name, kind in self.types.items() if kind not in _FLOATS.values()}
+
+    def read_by(self, read: Callable[[str], torch.Tensor]) -> "Weights":
+        return replace(self, _read=read)
+
+    def renamed(self, old_names: Mapping[str, str], prefix: str = "") -> "Weights":
+        """The tensors that `old_names` lists as values, each under its key.
+
+        An old name that is not here serves `origin` alone, as does `prefix` for names that are not listed.
+        """
+        present = {new: old for new, old in old_names.items() if old in self.shapes}
+        return replace(
+            self,
+            shapes={new: self.shapes[old] for new, old in present.items()},
+            _read=lambda name: self._read(present[name]),
+            types={new: self.types[old] for new, old in present.items() if old in self.types},
+            origin=lambda name: self.origin(old_names.get(name, prefix + name)),
+        )
+
+    def under(self, prefix: str) -> "Weights":
+        names = {name.removeprefix(prefix): name for name in self if name.startswith(prefix)}
+        return self.renamed(names, prefix)
 
     def only(self, is_wanted: Callable[[str], bool]) -> "Weights":
         return self.renamed({name: name for name in self if is_wanted(name)})
 
     def split(self, new_names: Mapping[str, Sequence[str]]) -> "Weights":
-        """Each tensor under its new name, or as views of equal runs of its rows if it has several."""
-        pieces = {new: (old, index) for old, names in new_names.items() for index, new in enumerate(names)}
+        """Each listed tensor under its new name, or as views of equal runs of its rows if it has several."""
+        plan = {
+            old: new for old, new in new_names.items() if sum(self.shapes.get(old, ())[:1]) % len(new) == 0
+        }
+        pieces = {name: (index, len(new)) for new in plan.values() for index, name in enumerate(new)}
+        old_names = {name: name for name in self if name not in plan and name not in pieces}
+        wholes = self.renamed(old_names | {name: old for old, new in plan.items() for name in new})
 
-        def shape(old: str) -> Shape:
-            return (*(rows // len(new_names[old]) for rows in self.shapes[old][:1]), *self.shapes[old][1:])
+        def shape(name: str) -> Shape:
+            whole, (_, count) = wholes.shapes[name], pieces.get(name, (0, 1))
+            return (*(rows // count for rows in whole[:1]), *whole[1:])
 
         def read(name: str) -> torch.Tensor:
-            old, index = pieces[name]
-            count = len(new_names[old])
-            return self._read(old) if count == 1 else self._read(old).detach().chunk(count)[index]
+            index, count = pieces.get(name, (0, 1))
+            return wholes[name] if count == 1 else wholes[name].detach().chunk(count)[index]
 
-        shapes = {new: shape(old) for new, (old, _) in pieces.items()}
-        integers = {new for new, (old, _) in pieces.items() if old in self.integers}
-        return Weights(shapes, read, integers, self.are_mapped)
+        def origin(name: str) -> str:
+            index, count = pieces.get(name, (0, 1))
+            return wholes.origin(name) + f" (part {index + 1} of {count})" * (count > 1)
+
+        return replace(wholes, shapes={name: shape(name) for name in wholes}, _read=read, origin=origin)
 
     def reshaped(self, new_shapes: Mapping[str, Shape]) -> "Weights":
         def read(name: str) -> torch.Tensor:
             x = self._read(name)
             return x.detach().reshape(new_shapes[name]) if name in new_shapes else x
 
-        return Weights({**self.shapes, **new_shapes}, read, self.integers, self.are_mapped)
+        return replace(self, shapes={**self.shapes, **new_shapes}, _read=read)
 
     def in_memory(self) -> "Weights":
-        return (
-            Weights(self.shapes, lambda name: self[name].clone(), self.integers) if self.are_mapped else self
-        )
-
-    def under(self, prefix: str) -> "Weights":
-        return self.renamed({name.removeprefix(prefix): name for name in self if name.startswith(prefix)})
+        if not self.are_mapped:
+            return self
+        return replace(self, _read=lambda name: self[name].clone(), are_mapped=False)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self.shapes:
@@ -92,3 +141,14 @@ class Weights(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self.shapes)
+
+
+def state_dict_in(content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Trainers nest the weights, beside their own state."""
+    inner = content.get("state_dict")
+    return inner if isinstance(inner, Mapping) else content
+
+
+def type_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return _FLOATS.get(name, name)

@@ -60,7 +60,10 @@ def test_an_sd3_checkpoint_gives_what_diffusers_makes_of_it(version, store, tmp_
 
 def test_an_sd3_checkpoint_that_lacks_a_tensor_names_it():
     for name, words in (
-        ("joint_blocks.0.x_block.mlp.fc1.bias", "ff.net.0.proj.bias"),
+        (
+            "joint_blocks.0.x_block.mlp.fc1.bias",
+            "missing .model.diffusion_model.joint_blocks.0.x_block.mlp.fc1.bias",
+        ),
         ("pos_embed", "pos_embed"),
     ):
         tensors = checkpoints.sd3("3")
@@ -109,29 +112,6 @@ def test_a_picture_pipeline_exports_its_denoiser_and_the_parts_that_are_named(ru
     assert "no video" in run("export", tmp_path / "sd3", "--frames", 9, status=2)
     assert "no part 'vae'" in run("export", tmp_path / "sd3", "--parts", "vae", status=2)
     assert "holds no controlnet" in run("export", tmp_path / "sd3", "--parts", "controlnet", status=2)
-
-
-@pytest.mark.parametrize(
-    ("spoil", "words"),
-    [
-        (lambda index, places: index.with_name(next(iter(places.values()))).unlink(), "is missing"),
-        (lambda index, places: places.update(scale_shift_table="../other.safetensors"), "outside its folder"),
-        (lambda index, places: places.update(extra=next(iter(places.values()))), "which lacks it"),
-        (
-            lambda index, places: index.with_name("config.json").write_text(
-                '{"_class_name": "LTXVideoTransformer3DModel", "num_layers": "x"}'
-            ),
-            "does not describe",
-        ),
-    ],
-)
-def test_a_spoiled_folder_is_refused(spoil, words, run, tmp_path):
-    parts.ltx().save_pretrained(tmp_path / "model", max_shard_size="30KB")
-    (index,) = (tmp_path / "model").glob("*.index.json")
-    places = json.loads(index.read_text())["weight_map"]
-    spoil(index, places)
-    index.write_text(json.dumps(places))
-    assert words in run("inspect", tmp_path / "model", status=2)
 
 
 @pytest.mark.parametrize(

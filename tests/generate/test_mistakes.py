@@ -32,7 +32,7 @@ def refused(run):
         (["a red fox"], "A prompt goes after --prompt"),
         (["models/typo.safetensors"], "There is no model at"),
         (["."], "has no model_index.json"),
-        (["notes.ckpt"], "Convert it to .safetensors"),
+        (["notes.ckpt"], "neither a safetensors file nor"),
         (["other.safetensors"], "a LoRA goes after --lora"),
         (["--config", "."], "goes with a model that is a single file"),
         (["--size", "100x64"], "Use multiples of 8"),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from diffusers import EulerDiscreteScheduler
 from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoint_to_diffusers
@@ -17,15 +18,18 @@ from tests.generate.drawn import QUICK, assert_on_engines, by_diffusers
 from tests.pipelines import small
 
 
-def test_a_single_file_gives_all_the_weights(run, folder):
+@pytest.mark.parametrize(
+    ("file", "save"), [("tuned.safetensors", save_file), ("tuned.ckpt", checkpoints.save_as_trained)]
+)
+def test_a_single_file_gives_all_the_weights(file, save, run, folder):
     shutil.copytree(folder, "configs", ignore=shutil.ignore_patterns("*.safetensors"))
     pipe = small.sd(unet=models.build(seed=1, sample_size=8))
     text = {
         f"cond_stage_model.transformer.text_model.{name.removeprefix('text_model.')}": x
         for name, x in pipe.text_encoder.state_dict().items()
     }
-    save_file(models.checkpoint_tensors(pipe.unet) | checkpoints.vae(pipe.vae) | text, "tuned.safetensors")
-    (result,) = run("tuned.safetensors", "--config", "configs", *QUICK, "--json")["results"]
+    save_file(models.checkpoint_tensors(pipe.unet) | checkpoints.vae(pipe.vae) | text, file)
+    (result,) = run(file, "--config", "configs", *QUICK, "--json")["results"]
     assert_on_engines(result, by_diffusers(pipe))
     assert "Model: tuned," in result["parameters"]
 
@@ -63,10 +67,10 @@ def test_a_hub_name_is_found_in_the_cache(folder, shared_store, tmp_path):
     cached, revision = tmp_path / "hub" / "models--someone--model", "0" * 40
     shutil.copytree(folder, cached / "snapshots" / revision)
     (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text(revision)
+    (cached / "refs" / "v2").write_text(revision)
     script = (
         "import sys; from sd_engines._cli import main\n"
-        "statuses = [main([*sys.argv[1:], name]) for name in ('someone/typo', 'someone/model')]\n"
+        "statuses = [main([*sys.argv[1:], name]) for name in ('someone/typo', 'someone/model@v2')]\n"
         "assert statuses == [2, 0]"
     )
     flags = (*QUICK, "--store", shared_store, "--device", "cpu", "--backend", "ort", "--out", tmp_path)
@@ -81,4 +85,4 @@ def test_a_hub_name_is_found_in_the_cache(folder, shared_store, tmp_path):
     assert "Cannot load someone/typo from the hub" in done.stderr
     (result,) = json.loads(done.stdout)["results"]
     assert_on_engines(result, by_diffusers(small.sd()))
-    assert "Model: someone/model," in result["parameters"]
+    assert "Model: someone/model@v2," in result["parameters"]

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import sys
 
 import pytest
 import torch
@@ -43,31 +42,6 @@ def test_checkpoint_names_agree_with_the_converter_in_diffusers(family):
         assert torch.equal(converted[name], tensor), name
 
 
-def test_every_form_of_one_model_reads_the_same(tmp_path):
-    unet = models.shared("SD 1.x")
-    unet.save_pretrained(tmp_path / "pipeline" / "unet")
-    tensors = models.checkpoint_tensors(unet)
-    others = {"first_stage_model.decoder.conv_in.weight": torch.ones(1), "model_ema.decay": torch.ones(1)}
-    save_file(tensors | others, tmp_path / "modèle v1.5.safetensors")
-    bare = {name.removeprefix("model.diffusion_model."): tensor for name, tensor in tensors.items()}
-
-    first, *rest = map(
-        read_model,
-        [
-            tensors | {"global_step": 7},
-            bare,
-            unet.state_dict(),
-            str(tmp_path / "modèle v1.5.safetensors"),
-            tmp_path / "pipeline",
-            tmp_path / "pipeline" / "unet",
-            tmp_path / "pipeline" / "unet" / "diffusion_pytorch_model.safetensors",
-        ],
-    )
-    for model in rest:
-        assert model.architecture == first.architecture
-        assert all(torch.equal(model.weights[name], tensor) for name, tensor in bare.items())
-
-
 def test_a_config_beside_the_checkpoint_gives_the_head_count(tmp_path):
     path = models.save_checkpoint(models.shared("SD 2.x"), tmp_path / "narrow.safetensors")
     with pytest.raises(EngineError, match=r"attention heads.*\.yaml"):
@@ -77,30 +51,12 @@ def test_a_config_beside_the_checkpoint_gives_the_head_count(tmp_path):
     assert {layer.heads for layer in read_model(path).architecture.transformers} == {2, 4, 6}
 
 
-def test_wrong_tensors_are_reported_by_kind_and_name():
-    tensors = models.checkpoint_tensors(models.shared())
-    tensors["model.diffusion_model.out.0.bias"] = torch.zeros(5)
-    tensors["model.diffusion_model.motion.weight"] = torch.zeros(1)
-    del tensors["model.diffusion_model.time_embed.2.bias"]
-    with pytest.raises(EngineError) as raised:
-        read_model(tensors)
-    assert "1 mismatched (out.0.bias is [5], not [32])" in str(raised.value)
-    assert "1 missing (time_embed.2.bias); 1 unexpected (motion.weight)" in str(raised.value)
-
-
 def test_quantised_tensors_are_refused(tmp_path):
     tensors = {name: x.to(torch.int8) for name, x in models.checkpoint_tensors(models.shared()).items()}
     save_file(tensors, tmp_path / "int8.safetensors")
     for source in (tensors, tmp_path / "int8.safetensors"):
         with pytest.raises(EngineError, match="hold integers"):
             read_model(source)
-
-
-def test_no_single_missing_tensor_goes_unnoticed():
-    tensors = models.checkpoint_tensors(models.shared())
-    for lost in list(tensors)[::3]:
-        with pytest.raises(EngineError):
-            read_model({name: tensor for name, tensor in tensors.items() if name != lost})
 
 
 @pytest.mark.parametrize(
@@ -123,7 +79,7 @@ def test_a_config_that_the_graph_does_not_reproduce_is_refused(change, message, 
     ("source", "message"),
     [
         ({}, "no named torch tensors"),
-        ({"lora_unet_down.alpha": torch.ones(1)}, "Unknown architecture.*not a LoRA"),
+        ({"lora_unet_down.alpha": torch.ones(1)}, "is a LoRA, not a checkpoint"),
         ({"conv_in.weight": torch.ones(1, device="meta")}, "meta device"),
         (torch.nn.Linear(1, 1), r"from a Linear.*state_dict"),
     ],
@@ -131,12 +87,3 @@ def test_a_config_that_the_graph_does_not_reproduce_is_refused(change, message, 
 def test_what_is_not_a_model_is_refused(source, message):
     with pytest.raises(EngineError, match=message):
         read_model(source)
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let a mapped file change")
-def test_a_checkpoint_overwritten_after_opening_is_not_read(tmp_path):
-    path = models.save_checkpoint(models.shared(), tmp_path / "model.safetensors")
-    weights = read_model(path).weights
-    path.write_bytes(b"cut")
-    with pytest.raises(EngineError, match="overwritten"):
-        weights["out.2.weight"]

@@ -1,0 +1,35 @@
+"""The tensors that a config calls for, which is all that a shared engine needs to know."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from .._errors import EngineError, one_line
+from .._meta import blank
+from .._weights.configs import Config
+from .._weights.lazy import Weights
+
+
+def outline(class_name: str, config: Config) -> Weights:
+    """The model's own library knows how a config becomes layers."""
+
+    def build() -> torch.nn.Module:
+        if "_class_name" in config or "architectures" not in config:
+            module: torch.nn.Module = _named("diffusers", class_name).from_config(dict(config))
+        else:
+            kind = _named("transformers", class_name)
+            module = kind(kind.config_class.from_dict(dict(config)))
+        return module
+
+    return Weights.outlined({name: tuple(x.shape) for name, x in blank(build).state_dict().items()})
+
+
+def _named(library: str, class_name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(library), class_name)
+    except (AttributeError, ImportError) as error:
+        raise EngineError(
+            f"A config with no weights needs {library}, which has no {class_name} here ({one_line(error)}). "
+            f"Install a recent {library}, or give the weights too."
+        ) from error

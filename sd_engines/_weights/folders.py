@@ -1,0 +1,76 @@
+"""A model's folder, as diffusers and transformers write it: one file of weights, or shards and an index."""
+
+import os
+import re
+from pathlib import Path, PureWindowsPath
+
+from .._errors import EngineError
+from .configs import read_config
+from .files import open_file
+from .lazy import Weights
+
+STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
+SUFFIXES = (".safetensors", ".bin")
+
+_SHARD = re.compile(r"-\d+-of-\d+")
+
+
+def open_folder(folder: Path) -> Weights | None:
+    """None if it has no weights. A variant, such as fp16, serves if there is no other."""
+    for suffix in SUFFIXES:
+        files = sorted(file for stem in STEMS for file in folder.glob(f"{stem}[.-]*") if suffix in file.name)
+        indexes = [file for file in files if is_index(file)]
+        weights = [file for file in files if file.suffix == suffix]
+        if wholes := indexes + [file for file in weights if not _SHARD.search(file.name)]:
+            return open_any(min(wholes, key=lambda file: len(file.suffixes) - 2 * is_index(file)))
+        if weights:
+            raise EngineError(
+                f"{folder} has shards, such as {weights[0].name}, and no index of them. "
+                f"Download its {suffix}.index.json too."
+            )
+    return None
+
+
+def is_index(path: Path) -> bool:
+    return path.suffix == ".json" and ".index" in path.suffixes
+
+
+def open_any(path: Path) -> Weights:
+    """A whole file, an index, or a shard whose index is beside it."""
+    if is_index(path):
+        return _open_shards(path)
+    if _SHARD.search(path.name) and path.is_file():
+        for index in sorted(filter(is_index, path.parent.glob("*.json"))):
+            if path.name in _places(index).values():
+                return _open_shards(index)
+    return open_file(path)
+
+
+def _open_shards(index: Path) -> Weights:
+    places = _places(index)
+    shards = {file: open_file(_shard(index, file)) for file in dict.fromkeys(places.values())}
+    if lost := next((name for name, file in places.items() if name not in shards[file]), None):
+        raise EngineError(f"{index} has {lost} in {places[lost]}, which lacks it. Download the model again.")
+    for file, shard in shards.items():
+        if stray := next((name for name in shard if name not in places), None):
+            raise EngineError(f"{file} holds {stray}, which {index} does not list. Download the model again.")
+    return Weights.gathered({name: shards[file] for name, file in places.items()})
+
+
+def _places(index: Path) -> dict[str, str]:
+    config = read_config(index)
+    config.pop("metadata", None)
+    places = config.get("weight_map", config)
+    if not (places and isinstance(places, dict) and all(isinstance(file, str) for file in places.values())):
+        raise EngineError(f"{index} does not name a file for each tensor. Download the model again.")
+    return places
+
+
+def _shard(index: Path, file: str) -> Path:
+    """Links are followed, as a hub's cache is made of them."""
+    name = PureWindowsPath(file)  # which knows both kinds of separator
+    if name.anchor or not name.parts or any(not part.strip(". ") for part in name.parts):
+        raise EngineError(f"{index} names the shard {file!r}, outside its folder. Use another copy.")
+    if not os.path.exists(path := index.parent.joinpath(*name.parts)):
+        raise EngineError(f"The shard {path} is missing. Download it again.")
+    return path

@@ -1,0 +1,75 @@
+"""safetensors: the length of a JSON header, that header, and the values. Its own library reads it."""
+
+import json
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import safetensors
+
+from .._errors import EngineError, one_line
+from .downloads import cut_short, damaged
+from .lazy import Weights
+from .limits import MOST_HEADER_BYTES, MOST_TENSORS, require_within
+
+_LENGTH_BYTES = 8
+_TYPE_NAMES = {
+    "F64": "fp64",
+    "F32": "fp32",
+    "F16": "fp16",
+    "BF16": "bf16",
+    "F8_E4M3": "fp8",
+    "F8_E5M2": "fp8",
+}
+
+
+def recognises(start: bytes) -> bool:
+    """No text has zeros where the length's highest bytes are."""
+    return start[_LENGTH_BYTES - 2 :].startswith(b"\0\0") and start[_LENGTH_BYTES:].lstrip().startswith(b"{")
+
+
+def open_weights(path: Path, file: BinaryIO) -> Weights:
+    file.seek(0)
+    header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    require_within(path, header_bytes, MOST_HEADER_BYTES, "bytes of header")
+    try:
+        opened = safetensors.safe_open(_plain_name(path, file), framework="pt")
+    except safetensors.SafetensorError as error:
+        raise _diagnosis(path, file, header_bytes, error) from error
+    except (MemoryError, RuntimeError) as error:
+        raise EngineError(
+            f"Cannot map {path} into memory ({one_line(error)}). Close other programs, or add swap space."
+        ) from error
+    names = opened.keys()
+    require_within(path, len(names), MOST_TENSORS, "tensors")
+    headers = {name: opened.get_slice(name) for name in names}
+    return Weights(
+        {name: tuple(header.get_shape()) for name, header in headers.items()},
+        opened.get_tensor,
+        {name: _TYPE_NAMES.get(kind := each.get_dtype(), kind.lower()) for name, each in headers.items()},
+        are_mapped=True,
+        metadata=opened.metadata() or {},
+    )
+
+
+def _plain_name(path: Path, file: BinaryIO) -> str:
+    """torch maps only files whose names are UTF-8, and Linux allows any bytes."""
+    try:
+        return str(path).encode().decode()
+    except UnicodeEncodeError:
+        return f"/dev/fd/{file.fileno()}"
+
+
+def _diagnosis(path: Path, file: BinaryIO, header_bytes: int, error: Exception) -> EngineError:
+    size, whole = os.fstat(file.fileno()).st_size, _LENGTH_BYTES + header_bytes
+    if size < whole:
+        return cut_short(path, f"it ends after {size:,} bytes, within its header")
+    try:
+        file.seek(_LENGTH_BYTES)
+        entries = json.loads(file.read(header_bytes))
+        whole += max(int(each["data_offsets"][1]) for name, each in entries.items() if name != "__metadata__")
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
+        pass
+    if size < whole:
+        return cut_short(path, f"it has {size:,} of its {whole:,} bytes")
+    return damaged(path, one_line(error))

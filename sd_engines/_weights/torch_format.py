@@ -1,0 +1,160 @@
+"""What `torch.save` writes (.ckpt, .pt, .pth, .bin): a pickle that describes tensors, and their storages."""
+
+import contextlib
+import io
+import mmap
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import torch
+
+from .._errors import EngineError, one_line
+from .downloads import cut_short, damaged
+from .lazy import Shape, Weights, state_dict_in, type_name
+from .limits import MOST_HEADER_BYTES, MOST_TENSORS, require_within
+from .pickles import Call, Global, Persistent, read_pickle
+
+_ZIP_MARK = b"PK\x03\x04"
+_OLD_MARK = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+_COUNT_BYTES = 8
+_TYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)} | {
+    "torch.DoubleStorage": torch.float64,
+    "torch.FloatStorage": torch.float32,
+    "torch.HalfStorage": torch.float16,
+    "torch.BFloat16Storage": torch.bfloat16,
+    "torch.LongStorage": torch.int64,
+    "torch.IntStorage": torch.int32,
+    "torch.ShortStorage": torch.int16,
+    "torch.CharStorage": torch.int8,
+    "torch.ByteStorage": torch.uint8,
+    "torch.BoolStorage": torch.bool,
+}
+_DAMAGE = (
+    *(AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError),
+    *(EOFError, OSError, zipfile.BadZipFile, zlib.error),
+)
+
+
+class _Storages(NamedTuple):
+    sizes: dict[str, int]
+    read: Callable[[str, range], bytes]
+
+
+class _View(NamedTuple):
+    storage: str
+    dtype: torch.dtype
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @property
+    def span(self) -> range:
+        """Of its storage's bytes."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        end = self.offset + last + 1 if all(self.shape) else self.offset
+        return range(self.offset * self.dtype.itemsize, end * self.dtype.itemsize)
+
+
+def recognises(start: bytes) -> bool:
+    return start.startswith(_ZIP_MARK) or (start.startswith(b"\x80") and _OLD_MARK in start)
+
+
+def open_weights(path: Path, file: BinaryIO) -> Weights:
+    with _as_damage(path):
+        file.seek(0)
+        content, storages = _open_zip(path) if file.read(4) == _ZIP_MARK else _open_old(path, file)
+        items = state_dict_in(content) if isinstance(content, dict) else {}
+        require_within(path, len(items), MOST_TENSORS, "tensors")
+        views = {name: view for name, value in items.items() if (view := _view(value))}
+        for name, view in views.items():
+            if view.span.stop > storages.sizes.get(view.storage, -1):
+                raise ValueError(f"the values of {name} are not all there")
+    if not views:
+        raise EngineError(
+            f"{path} holds no tensors by name. If it holds a whole pickled model, which only its own code "
+            "can open, save that model's state_dict() instead."
+        )
+
+    def read(name: str) -> torch.Tensor:
+        view = views[name]
+        with _as_damage(path):
+            data = bytearray(storages.read(view.storage, view.span))
+            values = torch.frombuffer(data, dtype=view.dtype) if data else torch.empty(0, dtype=view.dtype)
+            return values.as_strided(view.shape, view.strides).contiguous()
+
+    shapes = {name: view.shape for name, view in views.items()}
+    return Weights(shapes, read, {name: type_name(view.dtype) for name, view in views.items()})
+
+
+def _view(value: object) -> _View | None:
+    match value:
+        case Call(
+            Global("torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state"), [x, *_]
+        ):
+            return _view(x)
+        case Call(Global("torch._tensor._rebuild_from_type_v2"), [function, _, arguments, _]):
+            return _view(Call(function, arguments))
+        case Call(
+            Global("torch._utils._rebuild_tensor_v2"), [Persistent([_, Global(kind), str(key), *_]), *rest]
+        ):
+            pass
+        case Call(
+            Global("torch._utils._rebuild_tensor_v3"), [Persistent([_, _, str(key), *_]), *rest, Global(kind)]
+        ):
+            pass  # fp8 has no class of storage
+        case _:
+            return None
+    offset, shape, strides, *_ = rest
+    if not all(type(number) is int and 0 <= number < 2**63 for number in (offset, *shape, *strides)):
+        raise ValueError("a tensor's shape is not of whole numbers")
+    return _View(key, _TYPES[kind], offset, tuple(shape), tuple(strides)) if kind in _TYPES else None
+
+
+def _open_zip(path: Path) -> tuple[object, _Storages]:
+    if not zipfile.is_zipfile(path):
+        raise cut_short(path, f"it ends after {path.stat().st_size:,} bytes, before its table of contents")
+    archive = zipfile.ZipFile(path)
+    entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+    if "data.pkl" not in entries:
+        raise EngineError(f"{path} is a zip archive, not a checkpoint. Unpack it, and use the model inside.")
+    require_within(path, entries["data.pkl"].file_size, MOST_HEADER_BYTES, "bytes of header")
+    if "byteorder" in entries and archive.open(entries["byteorder"]).read(3) == b"big":
+        raise EngineError(f"{path} was saved on a big-endian machine. Save it there as safetensors.")
+
+    def read(key: str, span: range) -> bytes:
+        with archive.open(entries[f"data/{key}"]) as storage:
+            storage.seek(span.start)
+            return storage.read(len(span))
+
+    sizes = {
+        name.removeprefix("data/"): x.file_size for name, x in entries.items() if name.startswith("data/")
+    }
+    return read_pickle(io.BytesIO(archive.read(entries["data.pkl"]))).value, _Storages(sizes, read)
+
+
+def _open_old(path: Path, file: BinaryIO) -> tuple[object, _Storages]:
+    """Before torch 1.6: five pickles in a row, then each storage after the count of its elements."""
+    data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    header = io.BytesIO(data[:MOST_HEADER_BYTES])
+    *_, content, keys = (read_pickle(header) for _ in range(5))
+    widths = {key: _TYPES[kind.name].itemsize for _, kind, key, *_ in content.persistent_ids}
+    starts, sizes, end = {}, {}, header.tell()
+    for key in keys.value:
+        starts[key] = end + _COUNT_BYTES
+        sizes[key] = int.from_bytes(data[end : starts[key]], "little") * widths[key]
+        if (end := starts[key] + sizes[key]) > len(data):
+            raise cut_short(path, f"it ends after {len(data):,} bytes, within a tensor")
+    return content.value, _Storages(
+        sizes, lambda key, span: data[starts[key] + span.start : starts[key] + span.stop]
+    )
+
+
+@contextlib.contextmanager
+def _as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise damaged(path, one_line(error)) from error
