@@ -1,4 +1,4 @@
-"""How much of a file is read on trust. Each is over ten times what the largest supported model needs."""
+"""How much of a file is read on trust. Each limit is far above what any real model needs."""
 
 from .._errors import EngineError
 

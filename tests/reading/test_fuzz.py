@@ -16,6 +16,7 @@ from sd_engines import EngineError
 from sd_engines._lora import with_loras
 from sd_engines._reading import read_model
 from sd_engines._reading.checkpoints import read_checkpoint
+from sd_engines._step_cache.schedule import parse_schedule
 from sd_engines._weights.files import open_file
 from sd_engines._weights.lazy import Weights
 from tests import checkpoints, models, parts
