@@ -65,7 +65,7 @@ def _fault_at_start(module_name: str, gpu_arch: int, gpu_index: int) -> str | No
     """Beside the wrong driver, loading a plan can end the process. So a child loads a tiny one first."""
     graph = GraphBuilder()
     x = graph.input("x", Precision.FP16, [8])
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "probe.onnx")
         path.write_bytes(graph.finish({"y": (graph.op("Neg", x), [8])}, Precision.FP16).SerializeToString())
         job = Job(module_name, gpu_arch, str(path), plan=None)

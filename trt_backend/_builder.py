@@ -54,7 +54,7 @@ class TrtBuilder:
     ) -> None:
         path.write_bytes(graph.SerializeToString())
         architecture, ports = model.architecture, Ports(graph)
-        with tempfile.TemporaryDirectory(dir=path.parent.parent) as scratch:
+        with tempfile.TemporaryDirectory(dir=path.parent.parent, ignore_cleanup_errors=True) as scratch:
             job = Job(
                 self._trt.module_name,
                 self._gpu_arch,

@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -137,13 +137,20 @@ def _leave_with(parent: psutil.Process) -> None:
     os._exit(1)
 
 
+def _beside_its_graph(job: Job) -> Job:
+    """On Windows the parser opens only ASCII paths, and a store's may hold the name of any user."""
+    graph, plan = Path(job.graph), job.plan and str(Path(job.plan).absolute())
+    os.chdir(graph.parent)
+    return replace(job, graph=graph.name, plan=plan)
+
+
 def main() -> None:
     job = Job(**json.load(sys.stdin))
     threading.Thread(target=_leave_with, args=[psutil.Process(job.parent_pid)], daemon=True).start()
     try:
         trt = load(job.module_name)
         trt.on_log = lambda line: _tell(log=line)  # at once, since a crash would lose it
-        build(trt, job)
+        build(trt, _beside_its_graph(job))
     except Exception as error:
         _tell(error=str(error) or type(error).__name__)
         os._exit(1)

@@ -55,7 +55,7 @@ def race_engine(
     """`sequel` gets the engine before that is unloaded."""
     binding, device = track.binding, track.binding.device
     before = settled_bytes(device)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         store = Store(folder)
         try:
             engine, build_seconds = timed(

@@ -51,7 +51,7 @@ def profile_step(loaded: Loaded) -> Profile:
     backend = binding.backends[loaded.engine.recipe.backend]
     assert isinstance(backend, OrtBackend)
     binding.unload()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         with backend.logging_to(Path(folder)):
             for _ in range(2):
                 binding.runner(loaded.engine).run(loaded.steps.call.inputs())

@@ -53,11 +53,12 @@ def race_rival(
     convert = {TRACED: _traced, OPENVINO: _converted}[entrant]
     progress.report(0, "Tracing")
     before = settled_bytes(device)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a tracer warns of every Python branch
+
+    def race_in(folder: Path) -> Contender:
+        """Its session ends with it: Windows would not delete the files that one has mapped."""
         try:
             with torch_memory_errors():
-                (run, note), build_seconds = timed(lambda: convert(flat, Path(folder)), device)
+                (run, note), build_seconds = timed(lambda: convert(flat, folder), device)
         except ModuleNotFoundError as error:
             raise EngineError(
                 f"It needs a package that is missing. Run `pip install {error.name}`."
@@ -71,8 +72,11 @@ def race_rival(
         def step() -> Outputs:
             return list(map(torch.from_numpy, run(arrays)))
 
-        contender = track.run(entrant, step, before, progress)
-    return replace(contender, build_seconds=build_seconds, note=note)
+        return replace(track.run(entrant, step, before, progress), build_seconds=build_seconds, note=note)
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a tracer warns of every Python branch
+        return race_in(Path(folder))
 
 
 def _traced(flat: _Flat, folder: Path) -> tuple[_Run, str]:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-import tempfile
+import uuid
 from pathlib import Path
 
 from .._errors import EngineError, one_line
@@ -23,7 +23,10 @@ class Destination:
             if path.suffix.lower() in _MEDIA_SUFFIXES and not path.is_dir():
                 self._name_files(path, count)
             self._folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self._folder).close()
+            # Where Windows denies access, `tempfile` tries two billion names before it says so.
+            probe = self._folder / f".{uuid.uuid4().hex[:8]}.tmp"
+            probe.touch(exist_ok=False)
+            probe.unlink()
         except OSError as error:
             raise _unwritable(path, error) from error
 

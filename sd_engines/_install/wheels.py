@@ -1,13 +1,15 @@
 """Installs one wheel into a folder of its own."""
 
+import contextlib
 import os
 import re
 import subprocess
 import sys
-import tempfile
+import uuid
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from shutil import which
+from shutil import rmtree, which
 
 from .._errors import EngineError, one_line
 from .record import short_hash
@@ -30,9 +32,8 @@ def folder_name(requirement: str) -> str:
 
 def install_wheel(requirement: str, folder: Path, *, binary_only: bool = True, replace: bool = False) -> None:
     """Install `requirement`, without its dependencies, as `folder`, which appears whole or not at all."""
-    # Short names, because onnx's deepest files come close to Windows' limit of 260 characters.
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix="~", ignore_cleanup_errors=True) as scratch:
-        target = Path(scratch, "w")
+    with _scratch_beside(folder) as scratch:
+        target = scratch / "w"
         command = [*_install_command(), "--no-deps", "--target", str(target)]
         if binary_only:
             command += ["--only-binary", ":all:"]
@@ -42,7 +43,7 @@ def install_wheel(requirement: str, folder: Path, *, binary_only: bool = True, r
         if result.returncode != 0:
             raise NotInstalled([requirement], _cause(result.stderr))
         if replace and folder.exists():
-            _move_aside(folder, Path(scratch, "o"))
+            _move_aside(folder, scratch / "o")
         if not folder.exists():  # another WebUI may have been quicker
             target.rename(folder)
 
@@ -64,6 +65,18 @@ def _install_command() -> list[str]:
         # configuration would conflict with --target.
         command += ["--no-user", "--disable-pip-version-check", "--retries", "1", "--timeout", _STALL_LIMIT_S]
     return command
+
+
+@contextlib.contextmanager
+def _scratch_beside(folder: Path) -> Iterator[Path]:
+    """Where Windows denies access, `tempfile` tries two billion names, and the WebUI would never start."""
+    # Short names, because onnx's deepest files come close to Windows' limit of 260 characters.
+    scratch = folder.with_name(f"~{uuid.uuid4().hex[:8]}")
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        rmtree(scratch, ignore_errors=True)
 
 
 def _move_aside(folder: Path, target: Path) -> None:

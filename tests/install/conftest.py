@@ -23,7 +23,7 @@ class WebUI:
         self.extension = root / "extension"
         venv.create(root / "venv", symlinks=os.name != "nt")
         self.site = next(root.glob("venv/**/site-packages"))
-        self.python = root / "venv" / ("Scripts" if os.name == "nt" else "bin") / "python"
+        self.python = root / "venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
         shutil.copytree(Path(packaging.__file__).parent, self.site / "packaging")
         self.add("torch", "raise SystemExit('torch was imported')")

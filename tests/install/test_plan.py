@@ -109,7 +109,8 @@ def test_tensorrt_fits_the_host_and_the_setting(changes, setting, libs, problem)
 
 @pytest.mark.parametrize("cuda", [12, 13])
 def test_the_extras_bring_what_the_installer_does(cuda):
-    project = pytest.importorskip("tomllib").loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    text = (Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8")
+    project = pytest.importorskip("tomllib").loads(text)
     extras = project["project"]["optional-dependencies"]
     plan = make_plan(replace(STOCK, cuda_major=cuda, python=(3, 12)))
     rtx = [plan.tensorrt.requirement(part) for part in ("bindings", "libs")]

@@ -12,6 +12,7 @@ from sd_engines._export import export_for_gpu
 from sd_engines._progress import Progress
 from sd_engines._reading import read_model
 from sd_engines._request import Request
+from sd_engines._store import Store
 from sd_engines.trt_backend._backend import _fault_at_start
 from sd_engines.trt_backend._layers import TrtLayers
 from tests import models
@@ -71,6 +72,12 @@ def test_other_precisions_and_baked_weights_build(precision, weights, store):
         "model.onnx",
         "model.plan",
     ]
+
+
+def test_it_is_never_given_the_stores_path(tmp_path):
+    """On Windows it would open none that is not ASCII. Linux has names that it cannot even be passed."""
+    store = Store(tmp_path / ("Zoë 猫" + "\udcff" * (sys.platform == "linux")))
+    assert plan_of(build(store, models.shared().state_dict(), profile=SMALL, weights="baked"))
 
 
 def test_its_own_words_explain_a_graph_that_it_refuses(store, monkeypatch):
