@@ -18,7 +18,7 @@ from ._profiles import CallShape
 from ._progress import Progress
 from ._quantising.conditioning import PromptEncoder
 from ._reference import Reference, library_module, library_reference, reference_dtype
-from ._staleness import marked_if_stale
+from ._staleness import as_seen_on
 from ._store import is_intact
 
 MOST_COPIED = 0.3
@@ -75,11 +75,15 @@ class Binding:
         backend = self.backends.get(engine.recipe.backend)
         return (backend.name, backend.runner_key(engine)) if backend else engine.id
 
+    def can_run(self, engine: Engine) -> bool:
+        """A runner that has its weights needs no files. Any other may, and they must be as they were."""
+        return (self._is_bound and self.key(engine) == self.loaded_key) or is_intact(engine)
+
     def runner(self, engine: Engine) -> Runner:
         """The engine, loaded with the model's weights. Any other engine leaves memory first."""
+        if not self.can_run(engine):
+            raise EngineError(f"Engine {engine.id} is damaged or gone. Export it again.")
         if self._runner is None or self.key(engine) != self.loaded_key:
-            if not is_intact(engine):
-                raise EngineError(f"Engine {engine.id} is damaged or gone. Export it again.")
             self.unload()
             self._runner = self.backends[engine.recipe.backend].load(engine)
             self.loaded_key = self.key(engine)
@@ -124,12 +128,8 @@ class Binding:
         self.unbind()
 
     def as_seen_here(self, engine: Engine) -> Engine:
-        """The engine without a check that was made on another machine, and marked if it cannot load."""
-        if (backend := self.backends.get(engine.recipe.backend)) is None:
-            return engine
-        if engine.check and engine.check.machine != machine(backend, self.device):
-            engine = replace(engine, check=None)
-        return marked_if_stale(engine, backend)
+        backend = self.backends.get(engine.recipe.backend)
+        return as_seen_on(engine, backend, self.device) if backend else engine
 
     def checked(self, engine: Engine, shape: CallShape, progress: Progress) -> Engine:
         """The engine with a fresh self-check, or with the reason why there is none."""

@@ -13,7 +13,7 @@ import torch
 from ._backends import Runner
 from ._binding import Binding
 from ._call import Call, Outputs
-from ._engine import Engine
+from ._engine import Engine, Unreadable
 from ._errors import EngineError, NotFinite, OutOfMemory
 from ._graphs.ports import Tensors
 from ._precision import Precision
@@ -22,7 +22,7 @@ from ._progress import Progress
 from ._router import Demand, Refusal, Route, route
 from ._step_cache.runner import CutRunner
 from ._step_cache.schedule import Cut, Schedule, Step
-from ._store import Store, is_intact
+from ._store import Store, Unwritable, is_intact
 
 Run = Callable[[Tensors], Outputs]
 
@@ -59,7 +59,10 @@ class Dispatcher:
         self._engines: dict[str, Engine] | None = None
         self._routes: dict[tuple[Choice, CallShape, bool], Route | Refusal] = {}
         self._routed_for = binding.model
-        self._damaged: list[str] = []
+        self._damaged: list[Engine] = []
+        """As their manifests have them, but unchecked: what they would be if they were built again."""
+        self._unknown: list[str] = []
+        """The ids of the engines whose manifests cannot be read."""
         self._evicted: Counter[Hashable] = Counter()
         self._checked: dict[str, Engine] = {}
         self.tried_twins: set[tuple[str, Cut]] = set()
@@ -70,6 +73,7 @@ class Dispatcher:
         self._engines, self._routed_for = None, self.binding.model
         self._routes.clear()
         self._damaged.clear()
+        self._unknown.clear()
         self._evicted.clear()
 
     def forget(self, engine_id: str) -> None:
@@ -87,9 +91,16 @@ class Dispatcher:
             self._routed_for = self.binding.model
         key = (choice, call.shape, call.has_adapter)
         picked = self._routes.get(key)
-        if picked is None or (isinstance(picked, Route) and self._is_swap(picked.engine)):
+        if picked is None or (isinstance(picked, Route) and self._is_outdated(picked)):
             picked = self._routes[key] = self._pick(*key)
         return picked
+
+    def damaged_route(self, call: Call, choice: Choice) -> Route | None:
+        """The route that a refused call would take, if a damaged engine were whole."""
+        if isinstance(self.route(call, choice), Route):
+            return None
+        lost = route(self._damaged, self._demand(choice, call.has_adapter), call.shape)
+        return lost if isinstance(lost, Route) else None
 
     def run(
         self,
@@ -104,7 +115,13 @@ class Dispatcher:
         """
         if isinstance(picked := self.route(call, choice), Refusal):
             return picked
-        key, runner = (choice, call.shape, call.has_adapter), self._runner(picked.engine)
+        try:
+            runner = self._runner(picked.engine)
+        except EngineError:
+            if not self._drop_if_lost(picked.engine):
+                raise
+            return self.run(call, choice, meanwhile, step)
+        key = (choice, call.shape, call.has_adapter)
         run: Run = runner.run
         schedule = None
         if step and isinstance(runner, CutRunner) and picked.engine.recipe.cut == choice.cut:
@@ -123,19 +140,11 @@ class Dispatcher:
 
     def _pick(self, choice: Choice, shape: CallShape, has_adapter: bool) -> Route | Refusal:
         """Routes again after each engine that turns out damaged or gets its first check."""
-        binding = self.binding
-        targets = {(backend.name, backend.device) for backend in binding.backends.values()}
-        model = binding.model
-        demand = Demand(model.architecture, binding.upsampling, targets, *choice, model.may_run, has_adapter)
-        engines = self._known_engines()
+        binding, demand, engines = self.binding, self._demand(choice, has_adapter), self._known_engines()
         while True:
             best = route(list(engines.values()), demand, shape)
             if isinstance(best, Refusal):
-                if self._damaged:
-                    return Refusal(
-                        f"engine {self._damaged[0]} is damaged; export it again", best.new_engine_helps
-                    )
-                return best
+                return self._with_damage_told(best, demand, shape)
             if binding.key(best.engine) in self._evicted:
                 # Back and forth at every step costs more than the best engine can save.
                 loaded = [engine for engine in engines.values() if not self._is_swap(engine)]
@@ -144,28 +153,69 @@ class Dispatcher:
                 elif choice.only_faster and self._evicted[binding.key(best.engine)] > 1:
                     return Refusal("this job's calls need two engines in turn; export one that fits them all")
             engine = best.engine
-            if binding.key(engine) != binding.loaded_key and not is_intact(engine):
-                self._damaged.append(engines.pop(engine.id).id)
-            elif engine.check is None and engine.id not in self._checked:
-                engines[engine.id] = self._first_check(engine, best.first_piece(shape))
+            if not binding.can_run(engine):
+                self._drop(engine)
+            elif engine.check is None and not self._was_checked(engine):
+                self._first_check(engine, best.first_piece(shape))
             else:
                 return best
 
+    def _demand(self, choice: Choice, has_adapter: bool) -> Demand:
+        binding, model = self.binding, self.binding.model
+        targets = {(backend.name, backend.device) for backend in binding.backends.values()}
+        return Demand(model.architecture, binding.upsampling, targets, *choice, model.may_run, has_adapter)
+
+    def _with_damage_told(self, refusal: Refusal, demand: Demand, shape: CallShape) -> Refusal:
+        if isinstance(lost := route(self._damaged, demand, shape), Route):
+            state = "is damaged" if lost.engine.folder.exists() else "has been deleted"
+            return Refusal(f"engine {lost.engine.id} {state}; export it again", refusal.new_engine_helps)
+        if self._unknown and refusal.new_engine_helps:
+            return replace(refusal, reason=f"{refusal.reason} (engine {self._unknown[0]} is unreadable)")
+        return refusal
+
     def _known_engines(self) -> dict[str, Engine]:
         if self._engines is None:
-            seen = map(self.binding.as_seen_here, self.store.engines())
-            self._engines = {
-                each.id: each if each.check or each.stale else self._checked.get(each.id, each)
-                for each in seen
-            }
+            entries, self._engines = self.store.scan(), {}
+            for entry in entries:
+                if not isinstance(entry, Unreadable):
+                    engine = self.binding.as_seen_here(entry)
+                    is_remembered = not (engine.check or engine.stale) and self._was_checked(engine)
+                    self._engines[engine.id] = self._checked[engine.id] if is_remembered else engine
+                elif entry.was:
+                    self._drop(self.binding.as_seen_here(entry.was))
+                else:
+                    self._unknown.append(entry.id)
         return self._engines
 
-    def _first_check(self, engine: Engine, shape: CallShape) -> Engine:
-        engine = self._checked[engine.id] = self.binding.checked(engine, shape, Progress())
-        if engine.check is not None:
-            with contextlib.suppress(EngineError):  # in a read-only store, the result lasts for this process
-                self.store.update(engine)
-        return engine
+    def _drop(self, engine: Engine) -> None:
+        self._known_engines().pop(engine.id, None)
+        self._damaged.append(replace(engine, check=None, unchecked_reason=None))
+        self._routes.clear()
+
+    def _drop_if_lost(self, engine: Engine) -> bool:
+        """After it failed to load: another process may have deleted it since it was picked."""
+        if is_lost := not is_intact(engine):
+            self.binding.unload()
+            self._drop(engine)
+        return is_lost
+
+    def _was_checked(self, engine: Engine) -> bool:
+        return engine.id in self._checked and self._checked[engine.id].files == engine.files
+
+    def _first_check(self, engine: Engine, shape: CallShape) -> None:
+        try:
+            checked = self.binding.checked(engine, shape, Progress())
+        except EngineError:
+            if self._drop_if_lost(engine):
+                return
+            raise
+        self._known_engines()[engine.id] = self._checked[engine.id] = checked
+        if checked.check is not None:
+            with contextlib.suppress(Unwritable):  # the result then lasts for this process
+                self.store.update(checked)
+
+    def _is_outdated(self, picked: Route) -> bool:
+        return self._is_swap(picked.engine) or not self.binding.can_run(picked.engine)
 
     def _is_swap(self, engine: Engine) -> bool:
         return self.binding.loaded_key not in (None, self.binding.key(engine))

@@ -1,4 +1,4 @@
-"""An engine as the store describes it, and that description's form on disk: the manifest."""
+"""An engine as the store describes it: what was built, its files, and how it compared with PyTorch."""
 
 import enum
 import hashlib
@@ -17,7 +17,7 @@ FORMAT = 4
 ID_LENGTH = 12
 GRAPH_VERSION = 4
 
-_SINCE_FORMAT_2 = ("target", "refit", "fingerprint")
+SINCE_FORMAT_2 = ("target", "refit", "fingerprint")
 
 
 class Role(str, enum.Enum):
@@ -93,7 +93,7 @@ class Recipe:
 
     def to_json(self) -> dict[str, Any]:
         """A field that is not in use is left out, so that older engines keep their ids."""
-        optional = (*_SINCE_FORMAT_2, "cut")
+        optional = (*SINCE_FORMAT_2, "cut")
         data = {name: value for name, value in asdict(self).items() if value or name not in optional}
         plain = {"precision": self.precision.value, "upsampling": self.upsampling.value}
         return data | plain | {"profile": self.profile.to_json()}
@@ -148,15 +148,6 @@ class Check:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"shape": self.shape.to_json(), "passed": self.passed, "speedup": self.speedup}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Check":
-        seconds = float(data["engine_seconds"]), float(data["pytorch_seconds"])
-        if not all(0 < value < float("inf") for value in seconds):
-            raise ValueError(f"the check's times are {seconds}")
-        error, limit = (None if data[key] is None else float(data[key]) for key in ("error", "error_limit"))
-        shape = CallShape(**{axis: int(size) for axis, size in dict(data["shape"]).items()})
-        return cls(str(data["machine"]), str(data["reference"]), shape, error, limit, *seconds)
 
 
 @dataclass(frozen=True)
@@ -225,49 +216,6 @@ class Engine:
     def loads_on(self, backend_version: str) -> bool:
         return self.recipe.target is None or self.backend_version == backend_version
 
-    def manifest(self) -> dict[str, Any]:
-        return {
-            "format": self._oldest_format(),
-            **self.recipe.to_json(),
-            "family": self.family,
-            "role": self.role.value,
-            "preset": self.preset,
-            "backend_version": self.backend_version,
-            "files": list(map(asdict, self.files)),
-            "check": self.check.to_json() if self.check else None,
-            "unchecked_reason": self.unchecked_reason,
-            "baked_from": self.baked_from,
-            "calibrated_on": self.calibrated_on,
-        }
-
-    def _oldest_format(self) -> int:
-        """That holds it, since releases may share a store."""
-        recipe = self.recipe
-        if recipe.graph_version >= 4 and self.role is Role.DENOISER:
-            return 4
-        if not (self.role.runs_every_step and recipe.profile.is_of_pictures):
-            return 3
-        return 2 if recipe.to_json().keys() & _SINCE_FORMAT_2 else 1
-
-    @classmethod
-    def from_manifest(cls, folder: Path, data: dict[str, Any]) -> "Engine":
-        files = tuple(File(str(f["name"]), int(f["size_bytes"]), str(f["sha256"])) for f in data["files"])
-        if not files or any(Path(file.name).name != file.name for file in files):
-            raise ValueError("its list of files is wrong")
-        return cls(
-            folder,
-            Recipe.from_json(data),
-            str(data["family"]),
-            str(data["preset"]),
-            str(data["backend_version"]),
-            files,
-            Check.from_json(data["check"]) if data["check"] else None,
-            _text(data["unchecked_reason"]),
-            _text(data.get("baked_from")),
-            role=Role(data.get("role") or _role_before_format_3(str(data["family"]))),
-            calibrated_on=_text(data.get("calibrated_on")),
-        )
-
 
 @dataclass(frozen=True)
 class Unreadable:
@@ -275,7 +223,10 @@ class Unreadable:
 
     folder: Path
     problem: str
-    from_later_release: bool = False
+    is_damaged: bool = True
+    """Otherwise it may be whole, as a later release's is, and no export takes its place."""
+    was: Engine | None = None
+    """What its manifest says, if that is whole."""
 
     @property
     def id(self) -> str:
@@ -284,10 +235,6 @@ class Unreadable:
     @property
     def status(self) -> str:
         return "unreadable"
-
-
-def _role_before_format_3(family: str) -> Role:
-    return Role.CONTROLNET if family.endswith("ControlNet") else Role.DENOISER
 
 
 def _text(value: object) -> str | None:

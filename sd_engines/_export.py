@@ -1,5 +1,6 @@
 """Export: build an engine, check it against PyTorch, and put it in the store."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable
@@ -10,8 +11,9 @@ from typing import Any
 from ._architecture import Architecture
 from ._backends import BACKENDS, Backend, Builder, open_backends, open_builder
 from ._binding import Binding, from_its_library
+from ._call import Call
 from ._engine import Engine, File, Recipe, Unreadable, Upsampling, WeightMode
-from ._errors import BuildFailed, EngineError
+from ._errors import BuildFailed, Cancelled, EngineError, UnknownEngine
 from ._machine import default_device
 from ._model import Model
 from ._precision import Precision
@@ -73,17 +75,32 @@ def export_for_gpu(
 
 
 def rebuild(binding: Binding, store: Store, engine_id: str, progress: Progress) -> Engine:
-    """Builds what an engine was, for this GPU and runtime. The old one goes once the new one has passed."""
+    """Builds what a stale or damaged engine was, for this GPU and runtime."""
     old = store.get(engine_id)
     if isinstance(old, Unreadable):
-        raise EngineError(f"Engine {old.id} cannot be rebuilt. {old.problem}")
+        if old.was is None:
+            raise EngineError(f"Engine {old.id} cannot be rebuilt. {old.problem}")
+        old = old.was
     recipe = old.recipe
     if recipe.architecture != binding.model.architecture.key or not binding.model.may_run(recipe):
         made_from = old.baked_from or f"a checkpoint of its {old.family} architecture"
         raise EngineError(f"Engine {old.id} is for another model. Select {made_from}, then rebuild it.")
-    engine = export(binding, store, Request.like(old), progress)
+    return export_successor(binding, store, old, progress)
+
+
+def export_successor(
+    binding: Binding,
+    store: Store,
+    old: Engine,
+    progress: Progress,
+    job: Call | None = None,
+    check_at: CallShape | None = None,
+) -> Engine:
+    """The old engine goes once the new one has passed."""
+    engine = export(binding, store, replace(Request.like(old), job=job), progress, check_at)
     if engine.id != old.id and engine.status != "failed":
-        store.remove(old.id)
+        with contextlib.suppress(UnknownEngine):  # another process was quicker
+            store.remove(old.id)
     return engine
 
 
@@ -148,13 +165,10 @@ def _build(
     progress: Progress,
     checked: Callable[[Engine], Engine],
 ) -> Engine:
-    model, old, preset = bench.model, store.find(recipe.id), request.preset.name
-    if isinstance(old, Unreadable) and old.from_later_release:
-        raise EngineError(f"The store has this engine already, as {old.id}. {old.problem}")
-    if isinstance(old, Engine) and is_intact(old) and old.loads_on(builder.version):
-        engine = checked(replace(old, preset=preset))
-        progress.report(0.95, "Saving")
-        store.update(engine)
+    model, preset = bench.model, request.preset.name
+    store.tidy()
+    old = store.reusable(recipe.id, builder.version)
+    if old and (engine := _checked_again(replace(old, preset=preset), store, progress, checked)):
         return engine
 
     with store.scratch() as scratch:
@@ -174,9 +188,21 @@ def _build(
         )
         engine = checked(replace(engine, calibrated_on=source))
         progress.report(0.95, "Saving")
-        if old is not None and store.find(old.id) == old:
-            store.remove(old.id)
         return store.publish(engine)
+
+
+def _checked_again(
+    old: Engine, store: Store, progress: Progress, checked: Callable[[Engine], Engine]
+) -> Engine | None:
+    """None if another process has deleted or replaced it meanwhile."""
+    try:
+        engine = checked(old)
+    except EngineError as error:
+        if isinstance(error, Cancelled) or is_intact(old):
+            raise
+        return None
+    progress.report(0.95, "Saving")
+    return engine if store.update(engine) else None
 
 
 def _files_in(folder: Path) -> tuple[File, ...]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ._backends import BACKENDS
 from ._engine import Engine, Unreadable
+from ._manifest import to_manifest
 
 COLUMNS = ("Id", "Model", "Preset", "Serves", "Runs on", "Size", "Speed-up", "Error", "Status")
 _DEVICES = {"cpu": "CPU", "cuda": "CUDA", "directml": "DirectML"}
@@ -13,7 +14,7 @@ def to_json(entry: Engine | Unreadable) -> dict[str, Any]:
     """Every object has the same keys. What an unreadable engine does not tell is null."""
     known: dict[str, Any] = {"id": entry.id, "path": str(entry.folder), "note": verdict(entry)}
     if isinstance(entry, Engine):
-        known |= entry.manifest() | {"label": entry.label, "size_bytes": entry.size_bytes}
+        known |= to_manifest(entry) | {"label": entry.label, "size_bytes": entry.size_bytes}
         known["weights"] = entry.recipe.weights.value
     known["status"] = entry.status
     keys = (
@@ -25,9 +26,10 @@ def to_json(entry: Engine | Unreadable) -> dict[str, Any]:
 
 
 def to_row(entry: Engine | Unreadable) -> tuple[str, ...]:
-    """One cell for each of `COLUMNS`."""
+    """One cell for each of `COLUMNS`. A damaged engine shows what to export again, if that is known."""
     if isinstance(entry, Unreadable):
-        return (entry.id, *["-"] * (len(COLUMNS) - 2), entry.status)
+        known = to_row(entry.was)[: COLUMNS.index("Size")] if entry.was else (entry.id,)
+        return (*known, *["-"] * (len(COLUMNS) - len(known) - 1), entry.status)
     recipe, check = entry.recipe, entry.check
     backend = BACKENDS[recipe.backend].title if recipe.backend in BACKENDS else recipe.backend
     place = recipe.target or _DEVICES.get(recipe.device, recipe.device)

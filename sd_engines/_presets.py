@@ -1,6 +1,5 @@
 """Named profiles: the built-in ones, and those that a user saved in a store."""
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,9 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ._disk import read_json, write_json
 from ._errors import EngineError, one_line
 from ._profiles import Profile, Range
-from ._store import Store, write_json
+from ._store import Store
 
 CUSTOM = "Custom"
 """Stands for ranges that have no name."""
@@ -114,23 +114,24 @@ def _file(store: Store) -> Path:
 
 
 def _read(file: Path) -> list[Preset]:
-    presets, place = [], "the saved presets"
+    presets, place, remedy = [], "the saved presets", "Mend that file or move it away"
     try:
-        match json.loads(file.read_bytes()):
+        match read_json(file):
             case {"format": int(version)} if version > _FORMAT:
+                remedy = "Update SD Engines, or move that file away"
                 raise ValueError("a later release of SD Engines wrote it")
             case {"format": int(), "presets": dict(profiles)}:
                 for name, profile in profiles.items():
                     place = f"the preset {name!r}"
+                    if not name.isprintable():
+                        raise ValueError("its name is not printable")
                     presets.append(Preset(name, Profile.from_json(profile)))
             case _:
                 raise ValueError('it needs the keys "format" and "presets"')
     except (FileNotFoundError, NotADirectoryError):
         return []
-    except (OSError, ValueError, EngineError) as error:
-        raise EngineError(
-            f"Cannot read {place} in {file}: {one_line(error)}. Mend that file or move it away."
-        ) from error
+    except (OSError, ValueError, RecursionError, EngineError) as error:
+        raise EngineError(f"Cannot read {place} in {file}: {one_line(error)}. {remedy}.") from error
     return presets
 
 

@@ -1,17 +1,25 @@
-"""A compiled engine loads only on the GPU and the runtime release that it was built for."""
+"""What does not travel with a store: an engine's check, and a plan for one GPU and runtime release."""
 
 from dataclasses import replace
 
 import torch
 
 from ._backends import BACKENDS, Backend, open_backends
+from ._check import machine
 from ._engine import Engine, Unreadable
 from ._errors import EngineError
 from ._machine import default_device, with_index
 from ._store import Store
 
 
-def marked_if_stale(engine: Engine, backend: Backend) -> Engine:
+def as_seen_on(engine: Engine, backend: Backend, device: torch.device) -> Engine:
+    """The engine without a check that was made on another machine, and marked if it cannot load."""
+    if engine.check and engine.check.machine != machine(backend, device):
+        engine = replace(engine, check=None)
+    return _marked_if_stale(engine, backend)
+
+
+def _marked_if_stale(engine: Engine, backend: Backend) -> Engine:
     target, title = engine.recipe.target, BACKENDS[backend.name].title
     if target is None:
         return engine
@@ -23,15 +31,21 @@ def marked_if_stale(engine: Engine, backend: Backend) -> Engine:
 
 
 def entries_here(store: Store, device: torch.device | None = None) -> list[Engine | Unreadable]:
-    """For people: what is in the store. Without its back end here, no engine is called stale."""
+    """For people: what is in the store. An engine whose back end or device is not here is left as stored."""
 
-    def marked(entry: Engine | Unreadable) -> Engine | Unreadable:
-        if isinstance(entry, Unreadable) or entry.recipe.target is None:
+    def seen_here(entry: Engine | Unreadable) -> Engine | Unreadable:
+        if isinstance(entry, Unreadable):
             return entry
         try:
-            (backend,) = open_backends(entry.recipe.backend, with_index(device or default_device()))
+            here = with_index(device or default_device())
+            (backend,) = open_backends(entry.recipe.backend, here)
         except EngineError:
             return entry
-        return marked_if_stale(entry, backend)
+        if entry.recipe.device != backend.device:
+            return entry
+        engine = as_seen_on(entry, backend, here)
+        if entry.check and not engine.check:
+            return replace(engine, unchecked_reason=f"its last check holds only for {entry.check.machine}")
+        return engine
 
-    return list(map(marked, store.entries()))
+    return list(map(seen_here, store.entries()))

@@ -1,31 +1,39 @@
 """The store: one folder for each engine, with no index, and safe for several processes at once."""
 
 import contextlib
+import errno
 import functools
-import json
+import logging
 import math
 import os
 import re
-import shutil
 import sys
 import time
-import uuid
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from ._engine import FORMAT, ID_LENGTH, Engine, File, Unreadable
+from . import _disk
+from ._disk import move, move_over
+from ._disk import write_whole as write_whole
+from ._engine import ID_LENGTH, Engine, File, Unreadable
 from ._errors import EngineError, UnknownEngine, one_line
+from ._manifest import damaged, read_engine, write_manifest
+from ._scratch import clear_leftovers, erase, scratch_folder, scratch_path
 
-_MANIFEST = "manifest.json"
+_log = logging.getLogger(__name__)
+
 _ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
-_SCRATCH = ".scratch-"
-_SECONDS_TO_TAKE_A_LOCK = 60
 _LARGEST_READ_TO_LIST_BYTES = 200_000_000
 _CLOCK_STEP_SECONDS = 2  # the coarsest of any file system
-_PAUSES_SECONDS = (0.05, 0.2, 0.75)
+_TRIES_TO_PUBLISH = 5
+
+_found_changed: set[Hashable] = set()
+"""So that a list shows what a load has found in a file that the list does not read."""
+
+
+class Unwritable(EngineError):
+    """The store's disk refused a change. Its engines are as they were."""
 
 
 class Store:
@@ -34,70 +42,85 @@ class Store:
 
     def entries(self) -> list[Engine | Unreadable]:
         """For people: everything in the store, with each engine's smaller files read through."""
+        self.tidy()
         return [
-            _damaged(entry.folder, "a file has changed")
+            damaged(entry.folder, "a file has changed", entry)
             if isinstance(entry, Engine) and not is_intact(entry, _LARGEST_READ_TO_LIST_BYTES)
             else entry
-            for entry in self._scan()
+            for entry in self.scan()
         ]
 
     def engines(self) -> list[Engine]:
-        """For the router: the engines whose files have the right sizes."""
-        return [entry for entry in self._scan() if isinstance(entry, Engine)]
+        return [entry for entry in self.scan() if isinstance(entry, Engine)]
 
-    def _scan(self) -> list[Engine | Unreadable]:
+    def scan(self) -> list[Engine | Unreadable]:
+        """For the router: everything in the store, judged by its files' sizes."""
         try:
-            folders = sorted(path for path in self.root.iterdir() if _ID.fullmatch(path.name))
+            return [entry for folder in _engine_folders(self.root) if (entry := self.find(folder.name))]
         except FileNotFoundError:
             return []
         except OSError as error:
             raise EngineError(
                 f"Cannot read the engine store {self.root}: {error.strerror}. Choose a readable folder."
             ) from error
-        return [_read(folder) for folder in folders if folder.is_dir()]
 
     def find(self, engine_id: str) -> Engine | Unreadable | None:
-        folder = self.root / engine_id
-        return _read(folder) if _ID.fullmatch(engine_id) and folder.is_dir() else None
+        if not _ID.fullmatch(engine_id):
+            return None
+        entry = read_engine(self.root / engine_id)
+        return entry if isinstance(entry, Engine) or os.path.lexists(entry.folder) else None
 
     def get(self, engine_id: str) -> Engine | Unreadable:
         if (entry := self.find(engine_id)) is None:
             raise UnknownEngine(f"There is no engine {engine_id!r} in {self.root}. Take an id from the list.")
         return entry
 
+    def reusable(self, engine_id: str, backend_version: str) -> Engine | None:
+        """The engine, if it needs no building. Raises if its place is taken by something that must stay."""
+        return _reusable(self.find(engine_id), backend_version)
+
     def remove(self, engine_id: str) -> None:
-        entry = self.get(engine_id)
-        with self.scratch() as trash, contextlib.suppress(FileNotFoundError):
-            _move(entry.folder, trash / engine_id)  # one step, so that no reader sees half an engine
+        """Makes nothing new, so that it works on a full disk."""
+        self.tidy()
+        folder, trash = self.get(engine_id).folder, scratch_path(self.root)
+        with self.writing(), contextlib.suppress(FileNotFoundError):
+            move(folder, trash)  # one step, so that no reader sees half an engine
+        erase(trash)
+        if os.path.lexists(trash):
+            _log.warning("SD Engines could not erase all of engine %s. Delete %s by hand.", engine_id, trash)
 
     def publish(self, engine: Engine) -> Engine:
-        """Moves an engine from a scratch folder into its place."""
-        write_json(engine.folder / _MANIFEST, engine.manifest())
-        home = self.root / engine.id
-        try:
-            _move(engine.folder, home)
-        except OSError:
-            if not isinstance(twin := self.find(engine.id), Engine):
-                raise
-            return twin  # another process built the same recipe first
-        return replace(engine, folder=home)
+        """Moves an engine from a scratch folder into its place, unless another process was quicker."""
+        write_manifest(engine)
+        for _ in range(_TRIES_TO_PUBLISH - 1):
+            with contextlib.suppress(OSError):  # others may be moving theirs in
+                return self._move_in(engine)
+        return self._move_in(engine)
 
-    def update(self, engine: Engine) -> None:
+    def update(self, engine: Engine) -> bool:
+        """Rewrites its manifest. False if another process has deleted or replaced the engine."""
+        stored = self.find(engine.id)
+        if not isinstance(stored, Engine) or stored.files != engine.files:
+            return False
         with self.writing():
-            write_json(engine.folder / _MANIFEST, engine.manifest())
+            try:
+                write_manifest(engine)
+            except FileNotFoundError:
+                return False
+        return True
+
+    def tidy(self) -> None:
+        """Clears what dead processes left, where it may. An engine that one had finished takes its place."""
+        clear_leftovers(self.root, self._salvage)
+        with contextlib.suppress(OSError):
+            for folder in _engine_folders(self.root):
+                clear_leftovers(folder)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A folder on the store's own disk. It goes when the block ends, or else at a later export."""
-        with self.writing():
-            self._clear_leftovers()
-            folder = self.root / f"{_SCRATCH}{uuid.uuid4().hex[:8]}"
-            folder.mkdir(parents=True)
-            try:
-                with FileLock(folder / "lock"):
-                    yield folder
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
+        """A folder on the store's own disk. It goes when the block ends, or else at a later `tidy`."""
+        with self.writing(), scratch_folder(self.root) as folder:
+            yield folder
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -107,91 +130,74 @@ class Store:
             self.root.mkdir(parents=True, exist_ok=True)
             yield
         except OSError as error:
-            raise EngineError(
-                f"Cannot write to the engine store {self.root}: {error.strerror or one_line(error)}. "
-                "Check that it is a folder that you may write to, on a disk with room."
+            cause = error.strerror or one_line(error)
+            raise Unwritable(
+                f"Cannot write to the engine store {self.root}: {cause}. {_remedy(error)}"
             ) from error
         finally:
             for folder in new_folders:
                 with contextlib.suppress(OSError):
                     folder.rmdir()
 
-    def _clear_leftovers(self) -> None:
-        """A scratch folder whose lock is free belongs to a process that died."""
-        for folder in self.root.glob(f"{_SCRATCH}*"):
-            with contextlib.suppress(OSError, Timeout):
-                if time.time() - folder.stat().st_mtime > _SECONDS_TO_TAKE_A_LOCK:
-                    with FileLock(folder / "lock", timeout=0):
-                        pass
-                    shutil.rmtree(folder)
+    def _move_in(self, engine: Engine) -> Engine:
+        old, home = self.find(engine.id), self.root / engine.id
+        if twin := _reusable(old, engine.backend_version):
+            return twin
+        (move_over if old else move)(engine.folder, home)
+        return replace(engine, folder=home)
 
-
-def write_json(path: Path, data: object) -> None:
-    write_whole(path, f"{json.dumps(data, indent=2)}\n".encode())
-
-
-def write_whole(path: Path, data: bytes | memoryview) -> None:
-    """Readers see the old file or the new one, never a part."""
-    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        draft.write_bytes(data)
-        _move(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    def _salvage(self, scratch: Path) -> None:
+        """The manifest is written last. The process may have died with the old engine moved out already."""
+        for folder in _engine_folders(scratch):
+            if isinstance(read_engine(folder), Engine) and self.find(folder.name) is None:
+                move(folder, self.root / folder.name)
 
 
 def is_intact(engine: Engine, largest_read_bytes: float = math.inf) -> bool:
     try:
-        files = (file for file in engine.files if file.size_bytes <= largest_read_bytes)
-        return all(_as_it_is(engine.folder / file.name) == file for file in files)
+        return all(
+            _is_as_listed(engine.folder / file.name, file, largest_read_bytes) for file in engine.files
+        )
     except OSError:
         return False
 
 
-def _as_it_is(path: Path) -> File:
+def _is_as_listed(path: Path, file: File, largest_read_bytes: float) -> bool:
     """A plan may take seconds to read. It is read again only if it may have changed."""
     status = path.stat()
-    if time.time() - status.st_mtime < _CLOCK_STEP_SECONDS:
-        return File.of(path)
-    return _read_once(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    state = (path, file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if file.size_bytes > largest_read_bytes:
+        return state not in _found_changed
+    is_fresh = abs(time.time() - status.st_mtime) < _CLOCK_STEP_SECONDS
+    if (File.of(path) if is_fresh else _read_once(path, state)) == file:
+        return True
+    _found_changed.add(state)
+    return False
 
 
 @functools.lru_cache(maxsize=256)
-def _read_once(path: Path, _status: Hashable) -> File:
+def _read_once(path: Path, _state: Hashable) -> File:
     return File.of(path)
 
 
-def _move(source: Path, target: Path) -> None:
-    """Windows refuses for as long as a reader or a virus scanner has a file open."""
-    for pause in _PAUSES_SECONDS if sys.platform == "win32" else ():
-        with contextlib.suppress(PermissionError):
-            source.replace(target)
-            return
-        time.sleep(pause)
-    source.replace(target)
+def _reusable(entry: Engine | Unreadable | None, backend_version: str) -> Engine | None:
+    if isinstance(entry, Unreadable) and not entry.is_damaged:
+        raise EngineError(f"The store has this engine already, as {entry.id}. {entry.problem}")
+    if isinstance(entry, Engine) and entry.loads_on(backend_version) and is_intact(entry):
+        return entry
+    return None
 
 
-def _read(folder: Path) -> Engine | Unreadable:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if manifest["format"] > FORMAT:
-            problem = "A later release of SD Engines made it. Update SD Engines, or delete it."
-            return Unreadable(folder, problem, from_later_release=True)
-        engine = Engine.from_manifest(folder, manifest)
-        if engine.id != folder.name:
-            raise ValueError("its manifest belongs to another engine")
-        for file in engine.files:
-            if (folder / file.name).stat().st_size != file.size_bytes:
-                raise ValueError(f"{file.name} has the wrong size")
-    except (KeyError, TypeError, OverflowError):
-        return _damaged(folder, "its manifest lacks a field, or has one of the wrong type")
-    except (OSError, ValueError, EngineError) as error:
-        return _damaged(folder, one_line(error))
-    return engine
+def _engine_folders(parent: Path) -> list[Path]:
+    return sorted(path for path in parent.iterdir() if _ID.fullmatch(path.name))
 
 
-def _damaged(folder: Path, cause: str) -> Unreadable:
-    return Unreadable(folder, f"It is damaged ({cause}). Export it again, or delete it.")
+def _remedy(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "Make room on that disk, as by deleting engines, and try again."
+    if isinstance(error, PermissionError) and _disk.OPEN_FILES_BLOCK:
+        return "Close any other program that runs this engine, and check that you may write to the folder."
+    return "Check that it is a folder that you may write to, on a disk with room."
 
 
 def _default_root() -> Path:

@@ -1,16 +1,11 @@
-"""Export, its self-check, and the store that it writes to."""
+"""Export and its self-check."""
 
-import json
-import os
 import sys
-import threading
-from dataclasses import replace
 
 import pytest
 
 from sd_engines import EngineError
 from sd_engines._binding import Binding
-from sd_engines._engine import Unreadable
 from sd_engines._errors import Cancelled, OutOfMemory
 from sd_engines._layouts import random_model
 from sd_engines._progress import Progress
@@ -101,68 +96,3 @@ def test_a_profile_past_two_to_the_31_is_refused_with_a_limit_that_works(store, 
 def test_a_precision_that_cannot_run_is_refused(precision, message, store):
     with pytest.raises(EngineError, match=message):
         export_small(store, precision=precision)
-
-
-def test_four_exports_at_once_make_one_engine(store):
-    bindings, ids = [bind() for _ in range(4)], []
-    threads = [threading.Thread(target=lambda b=b: ids.append(export_small(store, b).id)) for b in bindings]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert ids == [path.name for path in store.root.iterdir()] * 4
-
-
-@pytest.mark.parametrize("file", ["manifest.json", "model.onnx"])
-@pytest.mark.parametrize(
-    "damage",
-    [os.remove, lambda path: os.truncate(path, 40), lambda path: path.write_bytes(path.read_bytes()[::-1])],
-    ids=["lost", "cut", "garbled"],
-)
-def test_a_damaged_engine_is_listed_as_such_and_rebuilt(file, damage, store):
-    engine = export_small(store)
-    damage(engine.folder / file)
-    (entry,) = store.entries()
-    assert isinstance(entry, Unreadable)
-    assert "Export it again" in entry.problem
-    rebuilt = export_small(store)
-    assert store.entries() == [rebuilt]
-
-
-def test_an_engine_from_a_later_release_is_left_alone(store):
-    manifest = export_small(store).folder / "manifest.json"
-    manifest.write_text(json.dumps({"format": 99}))
-    with pytest.raises(EngineError, match="later release"):
-        export_small(store)
-    assert json.loads(manifest.read_text()) == {"format": 99}
-
-
-def test_a_store_can_move(store, tmp_path):
-    engine = export_small(store)
-    moved = Store(store.root.rename(tmp_path / "elsewhere"))
-    assert moved.entries() == [replace(engine, folder=moved.root / engine.id)]
-
-
-def test_leftovers_of_a_dead_process_go_and_those_of_a_live_one_stay(store):
-    with store.scratch() as in_use:
-        dead = store.root / ".scratch-dead"
-        dead.mkdir()
-        for folder in (dead, in_use):
-            os.utime(folder, (0, 0))
-        export_small(store)
-        assert (dead.exists(), in_use.exists()) == (False, True)
-
-
-@pytest.mark.parametrize("engine_id", ["", ".", "..", "../store", "0" * 12])
-def test_remove_takes_only_an_engines_id(engine_id, store):
-    engine = export_small(store)
-    with pytest.raises(EngineError, match="no engine"):
-        store.remove(engine_id)
-    store.remove(engine.id)
-    assert list(store.root.iterdir()) == []
-
-
-def test_a_store_that_cannot_be_written_says_so(tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(EngineError, match="Cannot write to the engine store"):
-        export_small(Store(tmp_path / "file" / "store"))

@@ -1,5 +1,7 @@
 """Stores that a release wrote. Never regenerate one: add the next format beside it."""
 
+import hashlib
+import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +10,7 @@ import onnx
 import torch
 
 import sd_engines
-from sd_engines._engine import Recipe
+from sd_engines._engine import FORMAT, Recipe
 from sd_engines._presets import find_preset
 from sd_engines._reading import read_model
 from sd_engines._reference import library_module, library_reference
@@ -16,7 +18,29 @@ from sd_engines._store import Store
 from sd_engines._unet.call import UNetCall
 from tests import models, parts
 
-STORES = Path(__file__).with_name("stores")
+STORES = Path(__file__).parents[1] / "stores"
+RELEASED = ["fc06b400", "bcccc294", "b6238d7a", "ba56ff3d"]
+"""How each manifest's SHA-256 begins. A manifest has those of its other files."""
+
+
+def test_every_format_has_a_store_that_is_as_it_was_released():
+    manifests = [path.read_bytes() for path in sorted(STORES.glob("*/*/manifest.json"))]
+    assert [json.loads(manifest)["format"] for manifest in manifests] == list(range(1, FORMAT + 1))
+    assert [hashlib.sha256(manifest).hexdigest()[:8] for manifest in manifests] == RELEASED
+    assert [
+        entry for path in STORES.iterdir() for entry in Store(path).entries() if entry.status == "unreadable"
+    ] == []
+
+
+def test_an_old_engine_that_is_damaged_gives_way_to_one_of_today(tmp_path):
+    store = Store(shutil.copytree(STORES / "format-1", tmp_path / "store"))
+    (old,) = store.engines()
+    (old.folder / "model.onnx").unlink()
+    arguments, expected = models.example(models.shared())
+    unet = sd_engines.load_unet(models.shared().state_dict(), store=store.root)
+    assert models.error(unet(*arguments), expected) < 1e-4
+    (new,) = store.entries()
+    assert (new.id != old.id, new.recipe.profile) == (True, old.recipe.profile)
 
 
 def test_format_1_opens_whole_and_runs(tmp_path, engine_runs):
