@@ -1,10 +1,12 @@
 """The HTTP routes. None takes a file path."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastapi import APIRouter, Body, HTTPException, params
+from fastapi.responses import JSONResponse
 
 from ._errors import EngineError, UnknownEngine
 from ._listing import to_json
@@ -12,14 +14,25 @@ from ._progress import Progress
 from ._request import Request
 from ._service import Service
 from ._staleness import entries_here
+from ._text import encodable
 
 _TEXT_FIELDS = ("preset", "backend", "precision", "weights", "model", "loras")
 _JSON_BODY = Body(default=None)
 
 
+class _Answer(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return encodable(json.dumps(content, ensure_ascii=False, allow_nan=False)).encode()
+
+
 def make_router(service: Service, guards: Sequence[params.Depends]) -> APIRouter:
     """`guards` are the dependencies with which the host authenticates its own routes."""
-    router = APIRouter(prefix="/sd-engines/v1", dependencies=list(guards), tags=["SD Engines"])
+    router = APIRouter(
+        prefix="/sd-engines/v1",
+        dependencies=list(guards),
+        tags=["SD Engines"],
+        default_response_class=_Answer,
+    )
 
     def list_engines() -> Any:
         with _user_errors():
@@ -59,4 +72,6 @@ def _user_errors() -> Iterator[None]:
     try:
         yield
     except EngineError as error:
-        raise HTTPException(404 if isinstance(error, UnknownEngine) else 400, str(error)) from error
+        raise HTTPException(
+            404 if isinstance(error, UnknownEngine) else 400, encodable(str(error))
+        ) from error

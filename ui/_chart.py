@@ -1,10 +1,9 @@
 """A benchmark's result: a bar for each contender, and its figures. The page's theme colours it."""
 
-from html import escape
-
 from .._bench import report
 from .._bench.result import Contender, Result
 from . import _html
+from ._html import escape
 
 STYLE = """<style>
 .sd-engines-chart { margin: .6em 0 1em; }

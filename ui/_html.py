@@ -1,7 +1,7 @@
 """The tab's text blocks. Everything that a user or a file can name passes through `escape`."""
 
+import html
 from collections.abc import Iterable, Sequence
-from html import escape
 from typing import Any, Literal
 
 from .._doctor import Finding
@@ -9,6 +9,7 @@ from .._engine import Engine, Unreadable
 from .._listing import COLUMNS, to_row, verdict
 from .._profiles import Profile
 from .._service import Job
+from .._text import encodable
 
 Tone = Literal["plain", "good", "bad"]
 
@@ -41,6 +42,10 @@ _LEGEND = (
     "Both figures compare one step with PyTorch on this machine. "
     "The error is the largest difference, as a share of the largest value."
 )
+
+
+def escape(text: str) -> str:
+    return html.escape(encodable(text))
 
 
 def note(text: str, tone: Tone = "plain") -> str:

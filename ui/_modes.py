@@ -1,7 +1,6 @@
 """The comparison of speed modes, side by side."""
 
 import base64
-import html
 from collections.abc import Sequence
 
 from .._bench.quality import Showing
@@ -27,6 +26,6 @@ def side_by_side(showings: Sequence[Showing]) -> str:
 
 def _figure(showing: Showing) -> str:
     data = base64.b64encode(as_png(as_image(showing.pictures[0].pixels))).decode()
-    caption = html.escape(showing.caption)
+    caption = _html.escape(showing.caption)
     image = f'<img src="data:image/png;base64,{data}" alt="{caption}">'
     return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"

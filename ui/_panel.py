@@ -1,11 +1,10 @@
 """Lays the generate panel out, and wires its controls to `PanelActions`."""
 
-from html import escape
-
 import gradio as gr
 
 from .._generate.service import PipelineService
 from . import _html
+from ._html import escape
 from ._panel_actions import STYLE, PanelActions
 from ._tab import _cancel_button, _event
 

@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Iterator
 from functools import partial
-from html import escape
 
 from .. import _shapes
 from .._errors import EngineError
@@ -11,6 +10,7 @@ from .._generate.order import Wish
 from .._generate.service import PipelineService
 from .._progress import Progress
 from . import _html
+from ._html import escape
 from ._jobs import JobSlot, View, refusal
 
 STYLE = """<style>

@@ -7,6 +7,7 @@ from .._engine import Engine
 from .._errors import EngineError
 from .._router import Refusal
 from .._step_cache.schedule import CUSTOM, Schedule
+from .._text import on_one_line
 
 STEP_CACHE_FIELD = "Step cache"
 SCHEDULE_FIELD = "Step cache schedule"
@@ -38,7 +39,8 @@ class Report:
         values = [", ".join(self.engines), "; ".join(self.reasons), "", "", self.uncached]
         if schedule := self.schedule:
             values[2:4] = schedule.name, schedule.to_json() if schedule.name == CUSTOM else ""
-        return {name: x for name, x in zip((*self.field_names, *CACHE_FIELDS), values, strict=True) if x}
+        fields = zip((*self.field_names, *CACHE_FIELDS), values, strict=True)
+        return {name: on_one_line(value) for name, value in fields if value}
 
     def require_engines_alone(self) -> None:
         if self.reasons or self.uncached or not self.engines:

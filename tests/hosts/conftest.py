@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from sd_engines.ort_backend._runner import OrtRunner
 from tests import models
 from tests.hosts.standin import Host
 from tests.standins import gpu as standin
@@ -54,3 +55,10 @@ def reference():
 @pytest.fixture
 def unet(host, reference):
     return host.load(reference)
+
+
+@pytest.fixture
+def binds(monkeypatch):
+    bound, bind = [], OrtRunner.bind
+    monkeypatch.setattr(OrtRunner, "bind", lambda self, weights: bound.append(self) or bind(self, weights))
+    return bound

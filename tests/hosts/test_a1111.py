@@ -37,13 +37,6 @@ def generate(host, reference):
     return generate
 
 
-@pytest.fixture
-def binds(monkeypatch):
-    bound, bind = [], OrtRunner.bind
-    monkeypatch.setattr(OrtRunner, "bind", lambda self, weights: bound.append(self) or bind(self, weights))
-    return bound
-
-
 def test_before_an_export_pytorch_runs_and_says_why(unet, generate, service):
     assert generate() == {"Engine fallback": "no engine has been exported for this SD 1.x model yet"}
     assert service.last_picture().startswith("The last picture ran on PyTorch, because no engine")
@@ -149,6 +142,44 @@ def test_what_the_engine_does_not_reproduce_runs_on_pytorch(engine, generate, ho
             apply(patch)
             assert reason in generate()["Engine fallback"]
         assert generate() == {"Engine": engine.id}
+
+
+EXTENSIONS = {
+    "ip-adapter": "attention.to_v.forward = lambda x: 2 * x @ attention.to_v.weight.T",
+    "freeu": "unet.get_submodule('output_blocks.0.0.in_layers.0').register_forward_hook(lambda *x: x[2] / 2)",
+    "tomesd": "attention.to_k.register_forward_pre_hook(lambda _, x: x[0].roll(1, 1))",
+    "motion": """
+import torch
+class Motion(torch.nn.Linear):
+    def forward(self, x):
+        return x + super().forward(x.roll(1, 0))
+attention.motion = Motion(32, 32)
+attention.to_v.register_forward_hook(lambda *x: attention.motion(x[2]))
+""",
+}
+"""They change the UNet by the same means as their namesakes."""
+
+
+@pytest.mark.parametrize("name", EXTENSIONS)
+def test_an_extension_that_changes_the_unet_is_named(name, engine, generate, host, unet, reference):
+    generate()
+    attention = unet.get_submodule("input_blocks.1.1.transformer_blocks.0.attn1")
+    script = compile(EXTENSIONS[name], host.extensions_dir / name / "script.py", "exec")
+    exec(script, {"unet": unet, "attention": attention})
+    assert models.error(models.example(reference)[1], models.example(models.shared())[1]) > 1e-3
+    owner = "token merging" if name == "tomesd" else f"the extension {name}"
+    assert generate() == {
+        "Engine fallback": f"{owner} changes the UNet in a way that engines do not reproduce"
+    }
+
+
+@torch.no_grad()
+def test_another_argument_counts_unless_it_is_none(engine, generate, unet, reference, service):
+    generate()
+    unet(*models.example(reference)[0], frames=None)
+    assert "PyTorch" not in service.last_picture()
+    unet(*models.example(reference)[0], frames=8, mask=None)
+    assert "an extension passes the UNet frames, which" in service.last_picture()
 
 
 def test_a_patch_for_a_single_step_is_seen(engine, host, reference):

@@ -1,13 +1,38 @@
-"""The parts of ControlNet's way through a WebUI that need no WebUI. `tests/webui` runs the real one."""
+"""ControlNet's way through a WebUI, on stand-ins. `tests/webui` runs the real extension."""
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
+from sd_engines._progress import Progress
 from sd_engines._reading import read_model
+from sd_engines._request import Request
 from sd_engines.hosts._a1111.controlnet import _StandIn
 from sd_engines.hosts._hints import Hints
 from tests import models
+from tests.engines import SMALL
+from tests.hosts.standin.controlnet import units
+
+
+@pytest.mark.parametrize("weights", [[1], [0.5, 0.8]], ids=["one", "two"])
+def test_units_run_on_engines(weights, host, unet, reference, service):
+    engines = [
+        service.export(Request.parse(service.store, profile=SMALL, model=model), Progress())
+        for model in ("unet", "controlnet")
+    ]
+    hints = torch.rand(len(weights), 2, 3, 64, 64)
+    each, weighted = [], []
+    for seed, (hint, weight) in enumerate(zip(hints, weights, strict=True)):
+        model = models.controlnet(seed=seed)
+        weighted.append([weight * x for x in models.example(model, controlnet_cond=hint)[1]])
+        each.append((host.load_controlnet(model), hint, weight))
+    arguments, expected = models.example(reference, control=list(map(sum, zip(*weighted, strict=True))))
+    assert models.error(models.example(reference)[1], expected) > 0.02
+    with units(unet, *each):
+        job, (noise,) = host.sample([arguments])
+    assert models.error(noise, expected) < 1e-4
+    assert job.extra_generation_params == {"Engine": f"{engines[1].id}, {engines[0].id}"}
 
 
 def test_the_stand_in_collects_each_residual_exactly():

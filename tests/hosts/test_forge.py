@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,6 +43,22 @@ def picture(host, reference, **extras):
 
 def parked(adapter, unet):
     return sum(map(adapter.live[unet]._parking.holds, unet.parameters()))
+
+
+def test_an_export_before_any_picture_loads_the_model_and_its_label_selects_it(host, reference, service):
+    sd_models, host.model_data.sd_model = host.modules.sd_models, SimpleNamespace()  # Forge's placeholder
+    host.model_data.forge_loading_parameters = {"checkpoint_info": "selected"}
+    sd_models.select_checkpoint, sd_models.forge_model_reload = (
+        lambda: "selected",
+        lambda: host.load(reference),
+    )
+    engine = service.export(Request.parse(service.store, profile=SMALL), Progress())
+    host.opts.sd_unet, host.pytorch_calls = engine.label, 0
+    assert (engine.check.passed, picture(host, reference), host.pytorch_calls) == (
+        True,
+        {"Engine": engine.id},
+        0,
+    )
 
 
 def test_only_options_known_to_be_harmless_reach_the_engine(host, reference, export):

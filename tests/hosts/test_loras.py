@@ -6,6 +6,7 @@ import torch
 from sd_engines import EngineError
 from sd_engines._progress import Progress
 from sd_engines._request import Request
+from sd_engines.ort_backend._backend import OrtBackend
 from tests import models
 from tests.engines import SMALL, rewrite_check
 
@@ -64,6 +65,43 @@ def test_loras_come_stack_change_within_a_pass_and_go(export, generate):
     assert (
         generate({"style": 0.6}) == generate({"style": 1, "locon": -0.5}, {"locon": 1}) == generate({}) == ran
     )
+
+
+def test_a_tag_in_each_form_and_under_two_checkpoints_builds_nothing(export, host, monkeypatch):
+    on_engine, (ours, theirs), name = {"Engine": export().id}, LAYERS["locon"], "my lora v1.5"
+    host.networks.available[name] = {
+        f"diffusion_model.{layer}": change_of("locon") for layer in (ours, "a_layer_that_it_lacks")
+    }
+    monkeypatch.setattr(OrtBackend, "build", None)
+    for seed in (0, 1):
+        host.load(models.build(seed=seed))
+        for strengths, of_the_unet in (("0.6", 0.6), ("1.0", 1), (None, 0), ("1:0.5", 0.5)):
+            merged = models.build(seed=seed)
+            merged.get_submodule(theirs).weight.add_(of_the_unet * change_of("locon"))
+            arguments, expected = models.example(merged)
+            host.networks.use(f"<lora:{name}:{strengths}>" if strengths else "")
+            job, (noise,) = host.sample([arguments])
+            assert (job.extra_generation_params, models.error(noise, expected) < 1e-4) == (on_engine, True)
+
+
+def test_the_same_lora_twice_is_bound_once(export, generate, binds):
+    export()
+    binds.clear()
+    generate({"style": 1}), generate({"style": 1})
+    assert len(binds) == 1
+
+
+def test_strengths_that_an_extension_sets_by_block(export, host, reference):
+    on_engine, files = {"Engine": export().id}, host.networks.available
+    files["both"] = files["style"] | files["locon"]
+    host.networks.use("<lora:both:1>")
+    host.sample([models.example(reference)[0]])
+    (lora,), merged = host.loras, models.build()
+    lora.name, lora.modules = "both, by block", {name: x / 2 for name, x in files["locon"].items()}
+    merged.conv_out.weight.add_(change_of("locon") / 2)
+    arguments, expected = models.example(merged)
+    job, (noise,) = host.sample([arguments])
+    assert (job.extra_generation_params, models.error(noise, expected) < 1e-4) == (on_engine, True)
 
 
 def test_a_file_that_is_rewritten_is_merged_again(export, generate, host, monkeypatch):

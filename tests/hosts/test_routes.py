@@ -1,9 +1,12 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor, TimeoutError
+from urllib.parse import quote
 
 import pytest
 from fastapi import Depends, FastAPI, Header, HTTPException
 from fastapi.testclient import TestClient
 
+from tests import models
 from tests.engines import SMALL
 from tests.stale import export_stale
 
@@ -69,6 +72,25 @@ def test_the_routes_have_the_hosts_guard_and_need_its_api(host):
         assert client.request(method, path, headers={"password": "wrong"}).status_code == 401
     host.cmd_opts.api = False
     assert serve(host).get(ENGINES).status_code == 404
+
+
+def test_the_routes_are_there_without_a_page(host, unet, reference):
+    host.cmd_opts.api, host.cmd_opts.nowebui = False, True
+    engine = serve(host).post(EXPORT, json={"profile": SMALL}).json()
+    job, _ = host.sample([models.example(reference)[0]])
+    assert job.extra_generation_params == {"Engine": engine["id"]}
+
+
+def test_an_id_cannot_name_a_path(host, adapter):
+    engine, client = export_stale(adapter.store), serve(host)
+    neighbour = adapter.store.root.with_name(engine.id)
+    shutil.copytree(engine.folder, neighbour)
+    files = sorted(neighbour.parent.rglob("*"))
+    names = ["..", ".", "*", str(neighbour), f"../{engine.id}", f"..\\{engine.id}", f"C:{engine.id}"]
+    for name in (*names, *(engine.id + end for end in ("/manifest.json", "\0", "\n", ".", " ", "\udcff"))):
+        path = quote(name, safe="", errors="surrogateescape").replace(".", "%2E")
+        assert client.delete(f"{ENGINES}/{path}").status_code == 404, name
+    assert sorted(neighbour.parent.rglob("*")) == files
 
 
 def test_an_export_waits_for_the_hosts_job(host, unet, adapter):

@@ -51,7 +51,7 @@ class WebUI:
         route = "/sdapi/v1/img2img" if "init_images" in request else "/sdapi/v1/txt2img"
         settings = request["override_settings"] | ({"sd_unet": unet} if unet else {})
         before = Counter(self.call("GET", "/counts"))
-        response = self.call("POST", route, self._for_host(request) | {"override_settings": settings})
+        response = self.call("POST", route, self.for_host(request) | {"override_settings": settings})
         return Result.from_response(response, Counter(self.call("GET", "/counts")) - before)
 
     def plot(self, request, axes):
@@ -130,7 +130,7 @@ class WebUI:
         )
         self.server.wait_for_start(starts + 1)
 
-    def _for_host(self, request):
+    def for_host(self, request):
         """Forge's API lacks some defaults, and takes a unit's names only as its lists spell them."""
         if self.server.host == "a1111":
             return request

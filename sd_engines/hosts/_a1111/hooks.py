@@ -84,9 +84,7 @@ def _run_unet(
     y: torch.Tensor | None = None,
     **others: object,
 ) -> torch.Tensor | None:
-    objection = (
-        f"an extension passes the UNet {', '.join(others)}, which engines do not take" if others else None
-    )
+    objection = adapter.host.audit.objection_to_arguments(others)
     return adapter.run_unet(unet, lambda known: UNetCall.checked(known, x, timesteps, context, y), objection)
 
 

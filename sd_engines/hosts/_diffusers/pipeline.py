@@ -14,8 +14,9 @@ from ..._precision import Precision
 from ..._step_cache.schedule import OFF, Setting, parse_schedule
 from ..._store import Store
 from . import hook
-from .part import Part, Team
+from .part import Part
 from .sampling import Sampling
+from .team import Team
 from .unwrapping import compile_again, innermost, set_compilation_aside
 
 _P = TypeVar("_P")

@@ -28,6 +28,7 @@ _RUN_TIME_PATCHES = ("forge_online_loras", "weight_function", "bias_function")
 
 class ForgeAudit(WebUIAudit):
     packages = ("torch",)
+    harmless_arguments = ("control_model",)
     features: ClassVar[dict[str, str]] = {
         **WebUIAudit.features,
         "controlllite": "ControlNet-LLLite",

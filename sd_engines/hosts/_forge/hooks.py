@@ -20,7 +20,7 @@ from . import moves
 from .control import Control, use_up, with_control
 from .fork import FORK, code
 from .host import Forge
-from .options import objection_to
+from .options import objection_to_options
 
 
 def register() -> None:
@@ -74,7 +74,8 @@ def _run_unet(
         call = UNetCall.checked(architecture, x, timesteps, context, y)
         return with_control(call, architecture, control) if control else call
 
-    objection = objection_to(transformer_options or {}, others, adapter.host.audit)
+    audit = adapter.host.audit
+    objection = objection_to_options(transformer_options or {}, audit) or audit.objection_to_arguments(others)
     with adapter.lock:
         noise = adapter.run_unet(unet, make_call, objection)
         if noise is not None and control:

@@ -27,17 +27,14 @@ _HARMLESS = frozenset(
         "wrappers",
     }
 )
-_HARMLESS_ARGUMENTS = frozenset({"control_model"})
 
 
-def objection_to(options: Mapping[str, object], others: Mapping[str, object], audit: Audit) -> str | None:
-    """Why PyTorch must run a UNet call with these options and other arguments, if it must."""
+def objection_to_options(options: Mapping[str, object], audit: Audit) -> str | None:
+    """Why PyTorch must run a UNet call with these options, if it must."""
     for name, value in options.items():
         if name not in _HARMLESS and (patches := list(_leaves(value))):
             owner = audit.owner_of(*patches) or f"the transformer option {name!r}"
             return f"{owner} changes the UNet in a way that engines do not reproduce"
-    if names := [name for name, x in others.items() if x is not None and name not in _HARMLESS_ARGUMENTS]:
-        return f"an extension passes the UNet {', '.join(names)}, which engines do not take"
     return None
 
 

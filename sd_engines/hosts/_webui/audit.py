@@ -1,7 +1,7 @@
 """The audit in a WebUI, where foreign code comes from extensions."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -25,6 +25,16 @@ class WebUIAudit(Audit):
         "tomesd": "token merging",
         "hypertile": "Hypertile",
     }
+    harmless_arguments: tuple[str, ...] = ()
+    """Those that the host itself passes its UNet, which ignores them."""
+
+    def objection_to_arguments(self, others: Mapping[str, object]) -> str | None:
+        """Why PyTorch must run a UNet call that has these beside the usual ones, if it must."""
+        if names := [
+            name for name, x in others.items() if x is not None and name not in self.harmless_arguments
+        ]:
+            return f"an extension passes the UNet {', '.join(names)}, which engines do not take"
+        return None
 
     def replaced_forward(self, module: torch.nn.Module) -> str:
         """Why a step never reached the class's own `forward`."""

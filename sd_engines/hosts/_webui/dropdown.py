@@ -10,15 +10,16 @@ from ..._engine import Role
 from ..._errors import EngineError
 from ..._precision import Precision
 from ..._store import Store
+from ..._text import on_one_line
 
 AUTOMATIC = "Automatic"
 ALWAYS = "Engines (always)"
-_ENGINE_LABEL = re.compile(r"Engine: .* \[(\w+)\]")
+_ENGINE_LABEL = re.compile(r"Engine: .* \[(\w+)\]", re.DOTALL)
 
 
 class Option(sd_unet.SdUnetOption):  # type: ignore[misc]
     def __init__(self, label: str) -> None:
-        self.label = label
+        self.label = on_one_line(label)
 
 
 def options(store: Store) -> list[Option]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..._dispatch import Served
 from ..._router import Refusal
+from ..._text import on_one_line
 from .._report import CACHE_FIELDS, Report
 
 _NOTE_PREFIX = "SD Engines: "
@@ -41,7 +42,7 @@ class Picture:
         if not self.report.infotext():
             return None
         decoder = f". Its VAE {self._decoder_report.summary()}" if self._decoder_report.infotext() else ""
-        return self.report.summary() + decoder
+        return on_one_line(self.report.summary() + decoder)
 
     def _write(self) -> None:
         if (job := self._job()) is None:

@@ -10,7 +10,7 @@ from types import ModuleType, SimpleNamespace
 import torch
 
 from sd_engines._unet.diffusers_format import checkpoint_names
-from tests.hosts.standin import sd3
+from tests.hosts.standin import controlnet, sd3
 from tests.hosts.standin.layers import mount
 from tests.hosts.standin.networks import Networks
 
@@ -43,6 +43,16 @@ class Options(SimpleNamespace):
         self.saved = True
 
 
+def _with_layers_of(reference, model, prefix):
+    for name, theirs in checkpoint_names(reference.state_dict()).items():
+        place, layer = name.rpartition(".")[0], reference.get_submodule(theirs.rpartition(".")[0])
+        parent = mount(model, place, layer)
+        layer.network_layer_name = f"{prefix}.{place}"
+        if place.endswith("to_q"):
+            parent.heads = reference.config.attention_head_dim
+    return model
+
+
 class Host:
     vae_module = "ldm.modules.diffusionmodules.model"
 
@@ -73,18 +83,23 @@ class Host:
         register()
         self._list_unets()
 
-    def load(self, reference):
+    def load(self, reference, name="model"):
         """Mounts the layers of a diffusers UNet under their names in a checkpoint."""
         self.modules.sd_models.send_model_to_trash(self.model_data.sd_model)
-        unet = self.unet_class()
-        for name, theirs in checkpoint_names(reference.state_dict()).items():
-            place, layer = name.rpartition(".")[0], reference.get_submodule(theirs.rpartition(".")[0])
-            parent = mount(unet, place, layer)
-            layer.network_layer_name = f"diffusion_model.{place}"
-            if place.endswith("to_q"):
-                parent.heads = reference.config.attention_head_dim
-        unet.run = lambda *arguments: reference(*arguments).sample
-        return self._select(unet)
+        unet = _with_layers_of(reference, self.unet_class(), "diffusion_model")
+        unet.model_channels = reference.config.block_out_channels[0]
+        unet.run = lambda *arguments, **residuals: reference(*arguments, **residuals).sample
+        return self._select(unet, sd_checkpoint_info=SimpleNamespace(name_for_extra=name))
+
+    def load_controlnet(self, reference):
+        """As sd-webui-controlnet would. It uses `reference` up."""
+        if "scripts.cldm" not in sys.modules:
+            self._module(
+                "scripts.cldm",
+                ControlNet=type("ControlNet", (controlnet.ControlNet,), {"__module__": "scripts.cldm"}),
+            )
+        model = sys.modules["scripts.cldm"].ControlNet()
+        return controlnet.finish(_with_layers_of(reference, model, "control_model"), reference)
 
     def load_sd3(self, reference):
         transformer = self._transformer_class()
@@ -126,7 +141,7 @@ class Host:
         self.callbacks.fire("on_list_unets", self.options)
 
     def _unet_module(self, package):
-        def forward(unet, x, timesteps=None, context=None, y=None):
+        def forward(unet, x, timesteps=None, context=None, y=None, **_):
             self.pytorch_calls += 1
             return unet.run(x, timesteps, context)
 

@@ -33,7 +33,6 @@ class Forge(standin.Host):
         self.patcher, self.loader = self._patcher_class(), self._loader_class()
         self.patcher.model = self.loader.model = loaded.model
         loaded.forge_objects = loaded.forge_objects_after_applying_lora = Objects(unet=self.patcher)
-        unet.run = lambda *arguments, **residuals: reference(*arguments, **residuals).sample
         return unet
 
     def load_decoder(self, reference):

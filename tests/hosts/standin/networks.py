@@ -36,17 +36,17 @@ class Networks:
                 name=name,
                 mentioned_name=name,
                 mtime=id(self.available[name]),
-                te_multiplier=1,
-                unet_multiplier=float(x),
+                te_multiplier=float(strengths[0]),
+                unet_multiplier=float(strengths[-1]),
                 dyn_dim=None,
                 modules=self.available[name],
             )
-            for name, x in (tag.items for tag in wanted["lora"])
+            for name, *strengths in (tag.items for tag in wanted["lora"])
             if name in self.available
         ]
 
     def _apply(self, layer):
-        wanted = tuple((x.name, 1, x.unet_multiplier, None) for x in self.loaded)
+        wanted = tuple((x.name, x.te_multiplier, x.unet_multiplier, None) for x in self.loaded)
         if vars(layer).get("network_current_names", ()) == wanted:
             return
         vars(layer).setdefault("network_weights_backup", layer.weight.clone())

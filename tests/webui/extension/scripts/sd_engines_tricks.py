@@ -1,12 +1,14 @@
 """Does what other extensions do to a job, when its `alwayson_scripts` ask for it."""
 
 import copy
+import json
 import sys
 import uuid
+from pathlib import Path
 
 import gradio as gr
 import torch
-from modules import processing, script_callbacks, scripts, shared
+from modules import paths, processing, script_callbacks, scripts, shared
 
 
 class Motion(torch.nn.Module):
@@ -25,6 +27,9 @@ class Tricks(scripts.Script):
 
     def ui(self, _is_img2img):
         return [gr.Textbox(visible=False), gr.Textbox(visible=False)]
+
+    def process(self, _job, _trick, prompt):
+        self.prompt = prompt
 
     def process_batch(self, _job, trick, _prompt, **_):
         self.undo = getattr(self, trick)() if trick and trick != "detail" else None
@@ -51,6 +56,15 @@ class Tricks(scripts.Script):
         detail.scripts, detail.script_args = scripts.ScriptRunner(), ()
         result.image = processing.process_images(detail).images[0]
         job.extra_generation_params |= {f"Detail {x}": y for x, y in detail.extra_generation_params.items()}
+
+    def hook(self):
+        """Does nothing, as an extension whose folder's name the prompt gives in JSON."""
+        file = Path(paths.extensions_dir, json.loads(self.prompt), "script.py")
+
+        def nothing(*_): ...
+
+        nothing.__code__ = nothing.__code__.replace(co_filename=str(file))
+        return unet().middle_block.register_forward_hook(nothing).remove
 
     def motion(self):
         block = unet().input_blocks[1]

@@ -1,0 +1,167 @@
+"""Runs a module's calls on the engines of one architecture and device, and exports those that it lacks."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..._architecture import Translation
+from ..._binding import Binding
+from ..._call import Call
+from ..._dispatch import Choice, Dispatcher, Served
+from ..._engine import Role
+from ..._errors import EngineError, NotFinite, OutOfMemory, one_line
+from ..._model import Model
+from ..._on_demand import run_or_export
+from ..._precision import Precision
+from ..._profiles import CallShape
+from ..._router import Refusal
+from ..._step_cache.schedule import Cut, Step
+from ..._unet.pipeline import in_its_channel_order
+from .._hints import Hints
+from .._report import as_reason
+from .arguments import taken_by
+from .team import Team
+
+
+class Declined(Exception):
+    """PyTorch must run the call."""
+
+    def __init__(self, reason: str, is_routine: bool = False) -> None:
+        self.reason = reason
+        self.is_routine = is_routine
+        """Nothing that a user would want to be warned of."""
+
+
+class Outdated(Exception):
+    """What held for the last call does not hold for this one."""
+
+
+class Serving:
+    def __init__(
+        self, team: Team, module: torch.nn.Module, binding: Binding, cut: Cut, on_stage: Callable[[str], None]
+    ) -> None:
+        self.binding = binding
+        self.last_shape: CallShape | None = None
+        """Of the last call, if an engine ran it in this job and with these weights."""
+        self._team, self._module, self._cut, self._on_stage = team, module, cut, on_stage
+        self._role = binding.model.architecture.role
+        self._dispatcher = Dispatcher(binding, team.store)
+        self._hints = Hints()
+        self._refused: dict[CallShape, Declined] = {}
+        self._failed: dict[CallShape, Declined] = {}
+        """In this job. To try again at every step would only cost time."""
+
+    def set_weights(self, model: Model) -> None:
+        self.binding.set_weights(model)
+        self._refused.clear()
+        self._forget_the_job()
+
+    def end_job(self) -> None:
+        self.binding.trim()
+        self._dispatcher.begin_job()
+        self._forget_the_job()
+
+    def run(self, arguments: Mapping[str, Any]) -> tuple[object, Served]:
+        """The result as the module would give it, and what ran it."""
+        with self._random_state_kept_on_failure():
+            call, finish = self._translate(arguments)
+            self.last_shape = None
+            outcome = self._refused.get(call.shape) or self._failed.get(call.shape) or self._dispatch(call)
+            if isinstance(outcome, Declined):
+                raise Declined(
+                    outcome.reason, outcome.is_routine
+                )  # a kept one would keep this frame's tensors
+            self.last_shape = call.shape
+            return finish(outcome.outputs), outcome
+
+    def run_again(self, arguments: Mapping[str, Any], meanwhile: Callable[[], None]) -> object:
+        """For a call like the last one. Raises `Outdated` for any other, as `meanwhile` may."""
+        call, finish = self._translate(arguments)
+        if call.shape == self.last_shape:
+            outcome = self._dispatcher.run(call, self._choice(), meanwhile, self._step_of(call))
+            if isinstance(outcome, Served):
+                return finish(outcome.outputs)
+        raise Outdated
+
+    def _dispatch(self, call: Call) -> Served | Declined:
+        try:
+            outcome = run_or_export(
+                self._dispatcher,
+                call,
+                self._choice(),
+                self._team.backend,
+                self._on_stage,
+                self._step_of(call),
+            )
+        except EngineError as error:
+            self.binding.unload() if isinstance(error, OutOfMemory) else self.binding.trim()
+            table = self._failed if isinstance(error, OutOfMemory | NotFinite) else self._refused
+            return table.setdefault(call.shape, Declined(as_reason(error)))
+        except Exception as error:
+            self._failed[call.shape] = Declined(as_our_fault(error))
+            raise
+        if isinstance(outcome, Served):
+            return outcome
+        self.binding.unload()  # a check may have loaded it
+        return self._refused.setdefault(call.shape, self._worded(outcome))
+
+    def _worded(self, refusal: Refusal) -> Declined:
+        if not (engine := refusal.slower) or not engine.check:
+            return Declined(refusal.reason)
+        return Declined(
+            f"engine {engine.id} measured slower than PyTorch ({engine.check.speedup:.2f}x); "
+            f'name its back end, "{engine.recipe.backend}", to use it anyway',
+            is_routine=not self._role.runs_every_step,
+        )
+
+    def _translate(self, given: Mapping[str, Any]) -> Translation:
+        translate = self.binding.model.architecture.translate
+        arguments = taken_by(translate, given)
+        if self._role is Role.CONTROLNET:
+            hint = in_its_channel_order(self._module, arguments["controlnet_cond"])
+            encoder = self._module.get_submodule("controlnet_cond_embedding")
+            arguments["controlnet_cond"] = self._hints.encode(encoder, hint, like=arguments["sample"])
+        return translate(self._module, **arguments)
+
+    def _choice(self) -> Choice:
+        """On a GPU, the module's own precision where a back end has it."""
+        binding = self.binding
+        is_on_cpu = binding.best_backend.device == "cpu"
+        dtype = torch.float32 if is_on_cpu else next(self._module.parameters()).dtype
+        offered = (each for backend in binding.backends.values() for each in backend.precisions)
+        usual = next((each for each in offered if each.dtype == dtype), Precision.FP16)
+        wanted = self._team.precision
+        if wanted and wanted.is_quantised and not binding.model.architecture.blocks:
+            wanted = None
+        return Choice(wanted or usual, only_faster=self._team.backend == "auto", cut=self._cut)
+
+    def _step_of(self, call: Call) -> Step | None:
+        return self._team.sampling.step(float(call.inputs()["timesteps"][0])) if self._cut else None
+
+    def _forget_the_job(self) -> None:
+        self.last_shape = None
+        self._hints.clear()
+        self._failed.clear()
+
+    @contextlib.contextmanager
+    def _random_state_kept_on_failure(self) -> Iterator[None]:
+        """A decoder's call may draw noise, which PyTorch must then draw again."""
+        if self._role is not Role.VAE_DECODER:
+            yield
+            return
+        device = self.binding.device
+        generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        state = generator.get_state()
+        try:
+            yield
+        except Exception:
+            generator.set_state(state)
+            raise
+
+
+def as_our_fault(error: Exception) -> str:
+    return f"SD Engines failed ({type(error).__name__}: {one_line(error)})"

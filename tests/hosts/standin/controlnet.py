@@ -1,0 +1,57 @@
+"""sd-webui-controlnet's way: its own `forward` on the UNet, which adds residuals between the blocks."""
+
+import contextlib
+from types import FunctionType, MethodType
+
+import torch
+
+
+class HintEncoder(torch.nn.Sequential):
+    def forward(self, hint, _time, _context):
+        return self[0](hint)
+
+
+class ControlNet(torch.nn.Module):
+    def forward(self, x, hint, timesteps, context, y=None):
+        return self.run(x, self.input_hint_block(hint, None, None), timesteps, context)
+
+
+def finish(model, reference):
+    """Takes the hint's encoder out of a diffusers ControlNet, whose other layers `model` has."""
+    del model.controlnet_cond_embedding
+    model.input_hint_block = HintEncoder(reference.controlnet_cond_embedding)
+    reference.controlnet_cond_embedding = torch.nn.Identity()
+
+    def run(x, encoded, timesteps, context):
+        skips, middle = reference(x, timesteps, context, encoded).to_tuple()
+        return [*skips, middle]
+
+    model.run = run
+    return model
+
+
+@contextlib.contextmanager
+def units(unet, *each):
+    """A unit is a ControlNet, its control picture and its weight."""
+
+    def forward_webui(unet, x, timesteps, context, y):
+        weighted = [[weight * r for r in model(x, hint, timesteps, context)] for model, hint, weight in each]
+        *control, middle = map(sum, zip(*weighted, strict=True))
+        if isinstance(unet, torch.nn.Module):  # the stand-in's blocks only hold layers
+            residuals = {"down_block_additional_residuals": control, "mid_block_additional_residual": middle}
+            return unet.run(x, timesteps, context, **residuals)
+        h, skips, time = x, [], unet.time_embed(None)
+        for block in unet.input_blocks:
+            skips.append(h := block(h, time, context))
+        h = unet.middle_block(h, time, context) + middle
+        for block in unet.output_blocks:
+            h = block(torch.cat([h, skips.pop() + control.pop()], dim=1), time, context)
+        return unet.out(h)
+
+    module = {"__name__": "scripts.hook", "torch": torch, "th": torch, "aligned_adding": torch.add}
+    forward = FunctionType(forward_webui.__code__, module, closure=forward_webui.__closure__)
+    unet.forward = MethodType(forward, unet)
+    try:
+        yield
+    finally:
+        del unet.forward
