@@ -12,10 +12,11 @@ from ._install import activate
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
-_BY_THEMSELVES = ("bench", "export", "generate", "inspect", "ui")
+_BY_THEMSELVES = ("bench", "dump", "export", "generate", "inspect", "ui")
 """The commands that have a module of their own."""
 _DEVICE_HELP = "cpu, cuda or cuda:N (default: cuda where torch has it)"
 _MODEL_HELP = "a checkpoint, the folder of a diffusers pipeline or model, or OWNER/NAME[@REVISION] on the hub"
+_PIPELINE_HELP = "a checkpoint, a diffusers pipeline's folder, or OWNER/NAME[@REVISION] on the hub"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -123,6 +124,11 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     _add_store_flag(inspect)
 
+    dump = command("dump", "Write an SD 1.x checkpoint's weights in another program's format.")
+    dump.add_argument("model", metavar="MODEL", help=_PIPELINE_HELP)
+    dump.add_argument("--format", required=True, choices=("burn",), help="stable-diffusion-burn's .npy tree")
+    dump.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+
     bench = command("bench", "Race torch.compile and every kind of engine against eager PyTorch.")
     source = bench.add_mutually_exclusive_group()
     source.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL_HELP)
@@ -207,8 +213,7 @@ def _add_pipeline_flags(parser: argparse.ArgumentParser) -> None:
         "model",
         metavar="MODEL",
         nargs="?",
-        help="a checkpoint, a diffusers pipeline's folder, or OWNER/NAME[@REVISION] on the hub "
-        "(default: a small built-in model that draws shapes)",
+        help=f"{_PIPELINE_HELP} (default: a small built-in model that draws shapes)",
     )
     parser.add_argument(
         "--config",

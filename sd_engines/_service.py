@@ -10,6 +10,7 @@ import torch
 
 from ._bench.quality import Showing
 from ._bench.result import Result
+from ._burn import Dump
 from ._engine import Engine
 from ._errors import Cancelled, EngineError, one_line
 from ._progress import Progress
@@ -38,6 +39,9 @@ class Service(Protocol):
 
     def compare(self, prompt: str, progress: Progress) -> list[Showing]:
         """Draws the prompt in every speed mode, and exports the engines that this takes."""
+
+    def dump(self, progress: Progress) -> Dump:
+        """Writes the selected checkpoint's file for stable-diffusion-burn, without waiting for a turn."""
 
     def remove(self, engine_id: str) -> None: ...
 

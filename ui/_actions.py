@@ -8,6 +8,7 @@ import gradio as gr
 
 from .. import _doctor
 from .._backends import BACKENDS
+from .._burn import Dump
 from .._engine import Engine
 from .._errors import EngineError
 from .._listing import verdict
@@ -37,6 +38,7 @@ class Actions:
         self.rebuilds = JobSlot("rebuild", partial(self._built, "Rebuilt"))
         self.benchmarks = JobSlot("benchmark", _chart.benchmark, keeps_result=True)
         self.comparisons = JobSlot("comparison", _modes.side_by_side, keeps_result=True)
+        self.dumps = JobSlot("dump", _dumped, keeps_result=True)
 
     def preset_names(self) -> list[str]:
         try:
@@ -141,6 +143,9 @@ class Actions:
         else:
             yield refusal("Type a prompt first.")
 
+    def dump(self) -> Iterator[View]:
+        yield from self.dumps.run(None, None, self._service.dump)
+
     def examine(self) -> Iterator[tuple[str, Update]]:
         """The findings, and the button."""
         yield _html.note("Trying the driver, torch and each runtime..."), gr.update(interactive=False)
@@ -163,6 +168,10 @@ class Actions:
         if engine.status == "ready":
             return _html.note(f"{text} Now generate as always.", "good")
         return _html.note(text, "bad" if engine.status == "failed" else "plain")
+
+
+def _dumped(dump: Dump) -> str:
+    return _html.note(str(dump), "good")
 
 
 def _id_in(label: str) -> str:

@@ -30,6 +30,10 @@ _MODES = (
     "A step cache and INT8 are faster still, and change the picture a little. This draws your prompt in each "
     "mode. It exports the two engines that it needs, which takes some minutes; they stay for you to use."
 )
+_BURN = (
+    "Writes the selected SD 1.x checkpoint as the tree of .npy files that stable-diffusion-burn loads: about "
+    "4.3 GB, in a folder beside the engines. It takes the checkpoint's own file, with no LoRA or other VAE."
+)
 _DOCTOR = (
     "Tries the driver, the GPU, torch and each runtime, and gives the command that mends what is broken."
 )
@@ -76,6 +80,8 @@ class _Tab:
             self._lay_out_modes()
         with gr.Accordion("Benchmark", open=False, elem_id="sd_engines_benchmark"):
             self._lay_out_benchmark()
+        with gr.Accordion("Burn dump", open=False, elem_id="sd_engines_burn_dump"):
+            self._lay_out_dump()
         with gr.Accordion("Doctor", open=False, elem_id="sd_engines_doctor"):
             self._lay_out_doctor()
 
@@ -144,6 +150,14 @@ class _Tab:
             self.cancel_bench = _cancel_button("cancel_bench")
         self.race = gr.HTML(elem_id="sd_engines_race")
 
+    def _lay_out_dump(self) -> None:
+        with gr.Row():
+            with gr.Column(scale=4):
+                gr.HTML(f"<p>{_BURN}</p>")
+            self.dump = gr.Button("Dump checkpoint", elem_id="sd_engines_dump")
+            self.cancel_dump = _cancel_button("cancel_dump")
+        self.dumped = gr.HTML(elem_id="sd_engines_dumped")
+
     def _lay_out_doctor(self) -> None:
         with gr.Row():
             with gr.Column(scale=5):
@@ -196,6 +210,7 @@ class _Tab:
         wire_job(
             actions.comparisons, actions.compare, [self.prompt], self.modes, self.compare, self.cancel_compare
         )
+        wire_job(actions.dumps, actions.dump, [], self.dumped, self.dump, self.cancel_dump)
         self.examine.click(**_event(streamed(actions.examine), [], [self.findings, self.examine]))
 
 

@@ -5,12 +5,14 @@ import functools
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from .._bench.measure import Result, race
 from .._bench.quality import USUAL_STEPS, Showing
 from .._binding import Binding
+from .._burn import Dump, dump, folder_beside
 from .._engine import Engine, Role
 from .._errors import EngineError
 from .._export import export, rebuild
@@ -80,6 +82,10 @@ class PipelineService:
         orders = Wish(prompt, steps=USUAL_STEPS, seed=0).orders(self.source, self._studio.pipe)
         with self._turn(progress):
             return compare_speed_modes(self._studio, orders, progress)
+
+    def dump(self, progress: Progress) -> Dump:
+        source = self.source.file or Path(str(self.source.downloaded().pipeline))
+        return dump(source, folder_beside(self.store, source), progress)
 
     def remove(self, engine_id: str) -> None:
         with self.lock, self._studio.without_engines():

@@ -1,6 +1,7 @@
 """Where a named model is."""
 
 import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -64,6 +65,14 @@ class Place:
             if (weights := open_folder(folder)) is not None:
                 return weights
         return None
+
+    def downloaded(self, folders: Iterable[str], also: Sequence[str]) -> "Place":
+        """With these folders' weights here, and the files that match `also`. It then needs no hub."""
+        if self.repository is not None:
+            self.repository.fetch(also)
+            for name in folders:
+                self.weights_in(self.path / name)
+        return replace(self, repository=None)
 
     def __str__(self) -> str:
         return self.name if self.repository else str(self.path)

@@ -1,12 +1,15 @@
 """The tab in a browser, on whichever Gradio is installed, around the stand-in WebUI."""
 
 import re
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from sd_engines._bench.entrants import named
 from sd_engines._bench.measure import race
+from sd_engines._burn import tree
 from sd_engines._doctor import Finding
 from sd_engines._errors import BuildFailed
 from sd_engines._precision import Precision
@@ -15,6 +18,7 @@ from sd_engines._profiles import CallShape
 from sd_engines._progress import Progress
 from tests import models
 from tests.browser import Tab, open_page
+from tests.burn import reader, small
 from tests.engines import bind
 from tests.stale import export_stale
 
@@ -136,6 +140,40 @@ def test_a_user_rebuilds_bakes_benchmarks_and_sees_the_doctor(tab, host, adapter
     tab.unfold("Doctor")
     tab.part("examine").click()
     tab.wait_for("findings", '<b>Not on cpu</b>pip install "it<2"')
+
+
+def test_a_user_cancels_a_dump_and_makes_one(tab, host, tmp_path, monkeypatch):
+    def nothing_to_select():
+        raise FileNotFoundError
+
+    tab.open()
+    tab.unfold("Burn dump")
+    host.modules.sd_models.select_checkpoint = nothing_to_select
+    tab.part("dump").click()
+    tab.wait_for("dumped", "The WebUI has no checkpoint")
+
+    def read_when_let(*arguments, read=tree.read):
+        may_read.wait()
+        return read(*arguments)
+
+    file, may_read = small.save_checkpoint(tmp_path / "R&amp;D v1.5.safetensors"), threading.Event()
+    host.modules.sd_models.select_checkpoint = lambda: SimpleNamespace(filename=str(file))
+    monkeypatch.setattr(tree, "read", read_when_let)
+    tab.part("dump").click()
+    tab.wait_for("dumped", "Writing CLIP")
+    tab.part("cancel_dump").click()
+    tab.wait_for("dumped", "Cancelling")
+    may_read.set()
+    tab.wait_for("dumped", "The dump was cancelled")
+    place = tmp_path / "models" / "Engines-burn"
+    assert not place.exists()
+
+    tab.part("dump").click()
+    tab.wait_for("dumped", f"Dumped R&amp;D v1.5 to {place / 'R-amp-D-v1-5-'}")
+    (folder,) = place.iterdir()
+    assert len(reader.schedule(reader.Folder(folder))) == 1000
+    tab.part("dump").click()
+    tab.wait_for("dumped", f"{folder} is not empty")
 
 
 def test_the_chart_draws_speed_ups_and_the_goal_to_one_scale():

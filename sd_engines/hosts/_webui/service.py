@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from modules import call_queue, extra_networks, processing, sd_models
@@ -14,6 +15,7 @@ from ..._backends import open_backends
 from ..._bench.measure import Result, race
 from ..._bench.quality import USUAL_STEPS, Drawn, Mode, Showing, compare_modes
 from ..._binding import Binding
+from ..._burn import Dump, dump, folder_beside
 from ..._check import Unchecked
 from ..._engine import Engine, Role, WeightMode
 from ..._errors import EngineError, one_line
@@ -88,6 +90,10 @@ class WebUIService:
             return paint(self._adapter, engine_in(mode.precision), mode, prompt, seed)
 
         return compare_modes(draw, 1, USUAL_STEPS, quantised, progress)
+
+    def dump(self, progress: Progress) -> Dump:
+        source = _selected_file()
+        return dump(source, folder_beside(self.store, source), progress)
 
     def remove(self, engine_id: str) -> None:
         with self._adapter.lock:
@@ -187,6 +193,13 @@ class WebUIService:
             random_model(unet.model.architecture.controlnet()), self.device, reference_for=_none_yet
         )
         return [*sorted(used, key=lambda binding: binding.model.architecture.key in exported), usual]
+
+
+def _selected_file() -> Path:
+    with contextlib.suppress(FileNotFoundError):  # AUTOMATIC1111's answer, where Forge's is None
+        if checkpoint := sd_models.select_checkpoint():
+            return Path(checkpoint.filename)
+    raise EngineError("The WebUI has no checkpoint. Add one, and select it at the top of the page.")
 
 
 def _at_xl_sizes(preset: Preset, decoder: Architecture) -> Preset:

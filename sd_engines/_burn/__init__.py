@@ -1,0 +1,6 @@
+"""Writes an SD 1.x checkpoint as the tree of .npy files that stable-diffusion-burn loads."""
+
+from .dumping import Dump, dump
+from .folder import folder_beside
+
+__all__ = ["Dump", "dump", "folder_beside"]
