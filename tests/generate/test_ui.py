@@ -68,7 +68,7 @@ def test_a_user_generates_downloads_exports_and_deletes(folder, store, engine_ru
         assert tab.part("modes").locator("img").count() == 7
 
     monkeypatch.setattr("sd_engines._quantising.calibration._MOST_RUNS", 2)
-    monkeypatch.setattr("sd_engines._ui_command._wait_for_ctrl_c", visit)
+    monkeypatch.setattr("sd_engines._cli.ui._wait_for_ctrl_c", visit)
     flags = ("--port", port, "--store", store.root, "--device", "cpu", "--backend", "ort")
     assert main(["ui", *map(str, (folder, *flags))]) == 130
     socket.create_server(("127.0.0.1", port)).close()  # it has let go of the port

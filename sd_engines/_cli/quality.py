@@ -4,16 +4,16 @@ import tempfile
 
 import torch
 
-from . import _shapes
-from ._bench.quality import USUAL_STEPS, Showing
-from ._bench.sheet import contact_sheet
-from ._generate.destination import Destination
-from ._generate.modes import compare_speed_modes
-from ._generate.narration import hush_libraries
-from ._generate.order import Wish
-from ._generate.studio import Setup, Studio
-from ._step_cache.schedule import OFF
-from ._terminal import print_json, print_table, shown_progress
+from .. import _shapes
+from .._bench.quality import USUAL_STEPS, Showing
+from .._bench.sheet import contact_sheet
+from .._generate.destination import Destination
+from .._generate.modes import compare_speed_modes
+from .._generate.narration import hush_libraries
+from .._generate.order import Wish
+from .._generate.studio import Setup, Studio
+from .._step_cache.schedule import OFF
+from .._terminal import print_json, print_table, shown_progress
 
 _COLUMNS = ("Mode", "Denoising", "Speed-up", "PSNR", "Follows the prompt")
 

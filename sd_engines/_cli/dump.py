@@ -1,9 +1,9 @@
 """`sd-engines dump`."""
 
-from ._burn import dump
-from ._errors import EngineError
-from ._reading.places import local_path
-from ._terminal import print_json, shown_progress
+from .._burn import dump
+from .._errors import EngineError
+from .._reading.places import local_path
+from .._terminal import print_json, shown_progress
 
 
 def dump_command(model: str, format: str, out: str, as_json: bool) -> int:

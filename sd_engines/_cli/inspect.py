@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ._architecture import Architecture
-from ._model import Misfit
-from ._reading import read_model
-from ._reading.contents import Part, parts_at
-from ._reading.places import Place
-from ._store import Store
-from ._terminal import print_json, print_table
-from ._weights.report import LoadReport
+from .._architecture import Architecture
+from .._model import Misfit
+from .._reading import read_model
+from .._reading.contents import Part, parts_at
+from .._reading.places import Place
+from .._store import Store
+from .._terminal import print_json, print_table
+from .._weights.report import LoadReport
 
 
 def inspect_command(model: str, store: str | None, as_json: bool) -> int:

@@ -1,9 +1,9 @@
-"""`sd-engines doctor`. It stands apart from the other commands, which need torch to import."""
+"""`sd-engines doctor`. Unlike the other commands, it imports without torch."""
 
 from dataclasses import asdict
 
-from . import _doctor
-from ._terminal import print_json, print_table
+from .. import _doctor
+from .._terminal import print_json, print_table
 
 _SOMETHING_IS_BROKEN = 1
 

@@ -9,11 +9,11 @@ import socket
 import time
 from typing import Any
 
-from ._errors import EngineError, one_line
-from ._extras import require_extra
-from ._generate.narration import hush_libraries
-from ._generate.service import PipelineService
-from ._generate.studio import Setup, Studio
+from .._errors import EngineError, one_line
+from .._extras import require_extra
+from .._generate.narration import hush_libraries
+from .._generate.service import PipelineService
+from .._generate.studio import Setup, Studio
 
 _log = logging.getLogger(__name__)
 

@@ -1,69 +1,28 @@
-"""The `sd-engines` command's arguments and exit statuses. It imports torch only once they have parsed."""
+"""The commands' arguments. Each command's function takes them by name."""
 
 import argparse
-import importlib
-import io
 import re
-import sys
-from collections.abc import Callable, Sequence
 
-from ._errors import EngineError, one_line
-from ._install import activate
-
-_USER_ERROR = 2
-_INTERRUPTED = 130
-_BY_THEMSELVES = ("bench", "dump", "export", "generate", "inspect", "ui")
-"""The commands that have a module of their own."""
 _DEVICE_HELP = "cpu, cuda or cuda:N (default: cuda where torch has it)"
 _MODEL_HELP = "a checkpoint, the folder of a diffusers pipeline or model, or OWNER/NAME[@REVISION] on the hub"
 _PIPELINE_HELP = "a checkpoint, a diffusers pipeline's folder, or OWNER/NAME[@REVISION] on the hub"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(_parser().parse_args(argv))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may lie outside the terminal's encoding
-    try:
-        return _command(arguments.pop("command"))(**arguments)
-    except EngineError as error:
-        print(f"sd-engines: {error}", file=sys.stderr)
-        return _USER_ERROR
-    except KeyboardInterrupt:
-        print("sd-engines: Interrupted.", file=sys.stderr)
-        return _INTERRUPTED
-
-
-def _command(name: str) -> Callable[..., int]:
-    if name == "doctor":
-        from ._doctor_command import doctor_command
-
-        return doctor_command
-    activate()  # under a WebUI's Python, the runtimes are the extension's own
-    try:
-        module = importlib.import_module(
-            f"._{name}_command" if name in _BY_THEMSELVES else "._commands", __package__
-        )
-    except (ImportError, OSError) as error:
-        raise EngineError(
-            f"A package does not import: {one_line(error)}. Run `sd-engines doctor`."
-        ) from error
-    command: Callable[..., int] = getattr(module, f"{name}_command")
-    return command
-
-
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sd-engines", description="Faster Stable Diffusion through engines."
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    for name, (summary, add_arguments) in _COMMANDS.items():
         # A shortened flag that works today could become ambiguous with the next new one.
-        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
-        return added
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+        add_arguments(command)
+    return parser
 
-    export = command("export", "Build an engine for a model's architecture, and check it against PyTorch.")
+
+
+def _export(export: argparse.ArgumentParser) -> None:
     export.add_argument("model", metavar="MODEL", help=f"{_MODEL_HELP}; or a ControlNet, or a config alone")
     export.add_argument(
         "--preset", metavar="NAME", help='such as "Static 512" or hires-2x (default: Default)'
@@ -105,31 +64,35 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_store_flag(export)
 
-    generate = command("generate", "Draw pictures or a video on engines.")
+
+def _generate(generate: argparse.ArgumentParser) -> None:
     _add_picture_flags(generate)
     _add_pipeline_flags(generate)
 
-    ui = command("ui", "Serve the Engines tab and a panel that generates, without a WebUI.")
+
+def _ui(ui: argparse.ArgumentParser) -> None:
     ui.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     ui.add_argument("--port", type=_port, metavar="N", help="(default: the first free one from 7860)")
     _add_pipeline_flags(ui)
 
-    _add_store_flag(command("list", "List the engines in a store."))
 
-    remove = command("remove", "Delete an engine.")
+def _remove(remove: argparse.ArgumentParser) -> None:
     remove.add_argument("engine_id", metavar="ID")
     _add_store_flag(remove)
 
-    inspect = command("inspect", "Describe a model, and name the engines that serve it.")
+
+def _inspect(inspect: argparse.ArgumentParser) -> None:
     inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     _add_store_flag(inspect)
 
-    dump = command("dump", "Write an SD 1.x checkpoint's weights in another program's format.")
+
+def _dump(dump: argparse.ArgumentParser) -> None:
     dump.add_argument("model", metavar="MODEL", help=_PIPELINE_HELP)
     dump.add_argument("--format", required=True, choices=("burn",), help="stable-diffusion-burn's .npy tree")
     dump.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
 
-    bench = command("bench", "Race torch.compile and every kind of engine against eager PyTorch.")
+
+def _bench(bench: argparse.ArgumentParser) -> None:
     source = bench.add_mutually_exclusive_group()
     source.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL_HELP)
     source.add_argument(
@@ -186,9 +149,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_runtime_flags(bench)
     bench.add_argument("--device", help=_DEVICE_HELP)
 
-    doctor = command("doctor", "Try the driver, torch and each runtime, and say how to mend what is broken.")
+
+def _doctor(doctor: argparse.ArgumentParser) -> None:
     doctor.add_argument("--device", help=_DEVICE_HELP)
-    return parser
 
 
 def _add_picture_flags(parser: argparse.ArgumentParser) -> None:
@@ -293,3 +256,16 @@ def _size(text: str) -> tuple[int, int]:
     if not (width.isdecimal() and (height or width).isdecimal()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size; give width and height as in 512x768")
     return int(width), int(height or width)
+
+
+_COMMANDS = {
+    "export": ("Build an engine for a model's architecture, and check it against PyTorch.", _export),
+    "generate": ("Draw pictures or a video on engines.", _generate),
+    "ui": ("Serve the Engines tab and a panel that generates, without a WebUI.", _ui),
+    "list": ("List the engines in a store.", _add_store_flag),
+    "remove": ("Delete an engine.", _remove),
+    "inspect": ("Describe a model, and name the engines that serve it.", _inspect),
+    "dump": ("Write an SD 1.x checkpoint's weights in another program's format.", _dump),
+    "bench": ("Race torch.compile and every kind of engine against eager PyTorch.", _bench),
+    "doctor": ("Try the driver, torch and each runtime, and say how to mend what is broken.", _doctor),
+}

@@ -4,15 +4,15 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from . import _shapes
-from ._generate.comparison import Comparison
-from ._generate.destination import Destination
-from ._generate.narration import hush_libraries
-from ._generate.order import Wish, read_image
-from ._generate.picture import Picture
-from ._generate.studio import Setup, Studio
-from ._progress import Leg
-from ._terminal import print_json, print_table, shown_progress
+from .. import _shapes
+from .._generate.comparison import Comparison
+from .._generate.destination import Destination
+from .._generate.narration import hush_libraries
+from .._generate.order import Wish, read_image
+from .._generate.picture import Picture
+from .._generate.studio import Setup, Studio
+from .._progress import Leg
+from .._terminal import print_json, print_table, shown_progress
 
 _log = logging.getLogger(__name__)
 

@@ -6,23 +6,23 @@ from dataclasses import replace
 
 import torch
 
-from ._backends import BACKENDS
-from ._binding import Binding
-from ._engine import Engine, Role, WeightMode
-from ._errors import EngineError
-from ._export import export, export_for_gpu
-from ._listing import to_json, verdict
-from ._lora import parse_lora, with_loras
-from ._machine import named_device
-from ._model import Model
-from ._presets import CUSTOM, Preset
-from ._profiles import ABSENT, OF_EVERY_MODEL, Profile
-from ._quantising.conditioning import Conditioning
-from ._reading import read_model, read_parts
-from ._reading.places import Place
-from ._request import Request
-from ._store import Store
-from ._terminal import print_json, shown_progress
+from .._backends import BACKENDS
+from .._binding import Binding
+from .._engine import Engine, Role, WeightMode
+from .._errors import EngineError
+from .._export import export, export_for_gpu
+from .._listing import to_json, verdict
+from .._lora import parse_lora, with_loras
+from .._machine import named_device
+from .._model import Model
+from .._presets import CUSTOM, Preset
+from .._profiles import ABSENT, OF_EVERY_MODEL, Profile
+from .._quantising.conditioning import Conditioning
+from .._reading import read_model, read_parts
+from .._reading.places import Place
+from .._request import Request
+from .._store import Store
+from .._terminal import print_json, shown_progress
 
 _log = logging.getLogger(__name__)
 
@@ -55,26 +55,23 @@ def export_command(
             "when it loads. Leave out --lora, or add --bake for an engine that serves only this mix."
         )
     models = _read(Place.find(model), parts)
+    main = models[0].architecture
     if request.weights is not WeightMode.INPUTS and not all(each.weights.have_values for each in models):
         raise EngineError(
             f"{model} has a config and no weights, and this engine would hold them. Give a model with "
             "weights, or export a shared engine: leave out --bake, --refit and any quantised precision."
         )
     if loras:
-        if models[0].architecture.role is not Role.DENOISER:
-            kind = (
-                "ControlNet"
-                if models[0].architecture.role is Role.CONTROLNET
-                else models[0].architecture.family
-            )
+        if main.role is not Role.DENOISER:
+            kind = "ControlNet" if main.role is Role.CONTROLNET else main.family
             raise EngineError(f"{model} is a {kind}, and a LoRA changes a UNet. Leave out --lora.")
         models[0] = with_loras(models[0], list(map(parse_lora, loras)))
     changes = {_AXES.get(flag, flag): values for flag, values in ranges.items() if values}
     if "frames" in changes and all(each.architecture.usual_frames == ABSENT for each in models):
-        raise EngineError(f"{models[0].architecture.family} makes no video. Leave out --frames.")
-    if request.schedule and not models[0].architecture.blocks:
+        raise EngineError(f"{main.family} makes no video. Leave out --frames.")
+    if request.schedule and not main.blocks:
         raise EngineError(
-            f"There is no step cache for the {models[0].architecture.family}. Leave out --step-cache."
+            f"There is no step cache for the {main.family}. Leave out --step-cache."
         )
     requests = [_with_ranges(request, each, changes) for each in models]
     encode_prompts = None
@@ -114,8 +111,8 @@ def _read(source: Place, parts: list[str] | None) -> list[Model]:
 
 
 def _encode_prompts(model: str) -> list[Conditioning]:
-    from ._generate.source import Source
-    from .hosts._diffusers.prompts import encode_prompts
+    from .._generate.source import Source
+    from ..hosts._diffusers.prompts import encode_prompts
 
     try:
         pipe = Source.find(model).downloaded().load(torch.device("cpu"), torch.float32)

@@ -2,10 +2,10 @@
 
 import json
 
-from ._listing import COLUMNS, to_json, to_row, verdict
-from ._staleness import entries_here
-from ._store import Store
-from ._terminal import print_json, print_table
+from .._listing import COLUMNS, to_json, to_row, verdict
+from .._staleness import entries_here
+from .._store import Store
+from .._terminal import print_json, print_table
 
 
 def list_command(store: str | None, as_json: bool) -> int:

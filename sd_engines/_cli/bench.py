@@ -1,21 +1,21 @@
 """`sd-engines bench`."""
 
-from ._bench import report
-from ._bench.entrants import line_up, named, quantised_in
-from ._bench.extras import Extras
-from ._bench.host import DiffusersHost
-from ._bench.measure import profile_for, race
-from ._engine import Role, WeightMode
-from ._errors import EngineError
-from ._layouts import ARCHITECTURES, random_model
-from ._machine import named_device
-from ._presets import CUSTOM, Preset
-from ._reading import read_model
-from ._request import Request
-from ._step_cache.schedule import parse_schedule
-from ._store import Store
-from ._terminal import print_json, print_table, shown_progress
-from ._unet.architecture import UNetArchitecture
+from .._bench import report
+from .._bench.entrants import line_up, named, quantised_in
+from .._bench.extras import Extras
+from .._bench.host import DiffusersHost
+from .._bench.measure import profile_for, race
+from .._engine import Role, WeightMode
+from .._errors import EngineError
+from .._layouts import ARCHITECTURES, random_model
+from .._machine import named_device
+from .._presets import CUSTOM, Preset
+from .._reading import read_model
+from .._request import Request
+from .._step_cache.schedule import parse_schedule
+from .._store import Store
+from .._terminal import print_json, print_table, shown_progress
+from .._unet.architecture import UNetArchitecture
 
 
 def bench_command(
@@ -45,7 +45,7 @@ def bench_command(
     if quality:
         if layout or frames or contenders or loras or controlnet or step_cache or profile:
             raise EngineError("--quality draws pictures, and races nothing. Leave out the flags of a race.")
-        from ._quality_command import quality_command
+        from .quality import quality_command
 
         return quality_command(
             quality, model, config, prompt, size, out or ".", backend, precision, device, as_json
