@@ -2,11 +2,8 @@
 
 import hashlib
 
-import torch
-
 from .._graphs.ports import Tensors
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from .._precision import as_bits
 
 
 def checksum(weights: Tensors) -> str:
@@ -17,7 +14,7 @@ def checksum(weights: Tensors) -> str:
     digest = hashlib.sha256()
     for x in weights.values():
         rows = x.detach().reshape(len(x), -1)
-        bits = rows.view(_INTEGERS[x.element_size()])
+        bits = as_bits(rows)
         for sums in (bits.sum(0, dtype=bits.dtype), bits.sum(1, dtype=bits.dtype), rows.float().sum(1)):
             digest.update(sums.cpu().numpy().data)
     return digest.hexdigest()

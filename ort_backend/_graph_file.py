@@ -67,9 +67,8 @@ class GraphFile:
         if as_written:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self._has_integers and _signed_bytes_saturate():
-            options.add_session_config_entry(
-                "session.x64quantprecision", "1"
-            )  # unsigned weights: slower, and right
+            # Unsigned weights are slower, and right.
+            options.add_session_config_entry("session.x64quantprecision", "1")
         if filters:
             values = _in_place(filters)
             for name, value in values.items():

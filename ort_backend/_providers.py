@@ -56,10 +56,8 @@ class Provider:
             options.add_session_config_entry("session.use_env_allocators", "1")
             options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         if self.log_folder:
-            options.enable_profiling, options.profile_file_prefix = (
-                True,
-                str(self.log_folder / uuid.uuid4().hex),
-            )
+            options.enable_profiling = True
+            options.profile_file_prefix = str(self.log_folder / uuid.uuid4().hex)
         # torch runs between our calls, on the same cores.
         options.intra_op_num_threads = torch.get_num_threads() if self.kind == "cpu" else 1
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -7,7 +7,7 @@ class EngineError(Exception):
 
 class Cancelled(EngineError):
     def __init__(self) -> None:
-        super().__init__("The export was cancelled. Nothing was changed.")
+        super().__init__("The job was cancelled. Nothing was changed.")
 
 
 class BuildFailed(EngineError):

@@ -211,11 +211,8 @@ def _files_in(folder: Path) -> tuple[File, ...]:
 
 def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsampling) -> Recipe:
     assert request.precision is not None
-    architecture, is_baked, schedule = (
-        model.architecture,
-        request.weights is WeightMode.BAKED,
-        request.schedule,
-    )
+    architecture, schedule = model.architecture, request.schedule
+    is_baked = request.weights is WeightMode.BAKED
     if request.precision.is_quantised:
         if not architecture.blocks:
             raise EngineError(

@@ -111,9 +111,8 @@ def torch_memory_errors() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or "DefaultCPUAllocator" in str(
-            error
-        ):
+        is_plain = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+        if is_plain or "DefaultCPUAllocator" in str(error):
             raise out_of_memory(one_line(error, 120)) from error
         raise
 

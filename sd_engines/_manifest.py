@@ -11,6 +11,7 @@ from ._disk import read_json, write_json
 from ._engine import FORMAT, SINCE_FORMAT_2, Check, Engine, File, Recipe, Role, Unreadable
 from ._errors import EngineError, one_line
 from ._profiles import CallShape
+from ._text import encodable
 
 _T = TypeVar("_T")
 
@@ -54,7 +55,7 @@ def read_engine(folder: Path) -> Engine | Unreadable:
         problem = f"Its manifest cannot be read ({error.strerror}). Check its permissions, or delete it."
         return Unreadable(folder, problem, is_damaged=False)
     except (ValueError, EngineError) as error:
-        return damaged(folder, _printable(one_line(error)))
+        return damaged(folder, encodable(one_line(error)))
     fault = next(filter(None, (_fault(folder, file) for file in engine.files)), None)
     return damaged(folder, fault, engine) if fault else engine
 
@@ -151,16 +152,11 @@ def _measure(data: Any, key: str) -> float:
 
 
 def _text(data: Any, key: str) -> str:
-    return _printable(_field(data, key, str))
+    return encodable(_field(data, key, str))
 
 
 def _text_or_none(data: Any, key: str) -> str | None:
     return None if data.get(key) is None else _text(data, key) or None
-
-
-def _printable(text: str) -> str:
-    """JSON can hold half a surrogate pair, as a file's name on Linux can, and UTF-8 cannot."""
-    return text.encode(errors="replace").decode()
 
 
 def _wrong(key: str) -> ValueError:

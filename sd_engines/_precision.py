@@ -47,3 +47,8 @@ class Precision(str, enum.Enum):
 
 
 FLOATS = (Precision.FP32, Precision.FP16, Precision.BF16)
+
+
+def as_bits(x: torch.Tensor) -> torch.Tensor:
+    """A view of it as integers of the same width."""
+    return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])

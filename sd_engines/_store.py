@@ -15,7 +15,6 @@ from pathlib import Path
 
 from . import _disk
 from ._disk import move, move_over
-from ._disk import write_whole as write_whole
 from ._engine import ID_LENGTH, Engine, File, Unreadable
 from ._errors import EngineError, UnknownEngine, one_line
 from ._manifest import damaged, read_engine, write_manifest

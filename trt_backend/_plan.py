@@ -13,7 +13,7 @@ from .._errors import EngineError, one_line
 from .._graphs.ports import Tensors
 from .._machine import out_of_memory, torch_memory_errors
 from .._step_cache.stages import WHOLE
-from .._store import write_whole
+from .._disk import write_whole
 from .._weights.lazy import Shape
 from ._bindings import TensorRt
 
@@ -109,10 +109,9 @@ class Plan:
         self._cache = _require(settings.create_runtime_cache(), "create_runtime_cache")
         with contextlib.suppress(OSError):
             size_bytes = self._cache_path.stat().st_size
+            is_plausible = 0 < size_bytes < _LARGEST_CACHE_BYTES
             # It turns down one that is damaged, or from another GPU or driver.
-            if 0 < size_bytes < _LARGEST_CACHE_BYTES and self._cache.deserialize(
-                self._cache_path.read_bytes()
-            ):
+            if is_plausible and self._cache.deserialize(self._cache_path.read_bytes()):
                 self._saved_bytes = size_bytes
         _require(settings.set_runtime_cache(self._cache), "set_runtime_cache")
         return settings

@@ -115,10 +115,8 @@ class Actions:
         try:
             name, profile = (None, _ranges(static, boxes)) if preset == CUSTOM else (str(preset), None)
             backend, weights = BACKEND_CHOICES.get(backend, backend), WEIGHT_CHOICES.get(weights, weights)
-            model, loras = (
-                MODEL_CHOICES.get(model, model),
-                loras if weights == "baked" else "",
-            )  # or it is hidden
+            model = MODEL_CHOICES.get(model, model)
+            loras = loras if weights == "baked" else ""  # or its box is hidden
             request = Request.parse(
                 self._service.store, name, profile, backend, precision, weights, model, loras
             )

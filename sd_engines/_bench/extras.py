@@ -9,7 +9,7 @@ from .._progress import Progress
 from .control import race_with_controlnet
 from .engine import Loaded
 from .host import DiffusersHost
-from .profile import Profile, profile_step
+from .profile import StepProfile, profile_step
 from .result import Contender
 from .switch import STEPS_AFTER, Switch, time_switch
 
@@ -21,7 +21,7 @@ class Extras:
     switches: int
     has_controlnet: bool
     wants_profiles: bool
-    profiles: list[Profile] = field(default_factory=list)
+    profiles: list[StepProfile] = field(default_factory=list)
     switch: Switch | None = None
     controlled: Contender | None = None
 

@@ -20,7 +20,7 @@ _ROWS = 8
 
 
 @dataclass(frozen=True)
-class Profile:
+class StepProfile:
     title: str
     costs: Sequence["OperatorCost"]
     eager_operations: int
@@ -43,7 +43,7 @@ class Profile:
         return rows
 
 
-def profile_step(loaded: Loaded) -> Profile:
+def profile_step(loaded: Loaded) -> StepProfile:
     from ..ort_backend._backend import OrtBackend
     from ..ort_backend._profile import read_profiles
 
@@ -59,7 +59,7 @@ def profile_step(loaded: Loaded) -> Profile:
         costs = read_profiles(Path(folder).iterdir())
     with _Counter() as counter:
         loaded.track.eager()
-    return Profile(loaded.entrant.title, costs, 2 * counter.multiplications)
+    return StepProfile(loaded.entrant.title, costs, 2 * counter.multiplications)
 
 
 class _Counter(TorchFunctionMode):

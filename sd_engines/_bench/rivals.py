@@ -103,6 +103,5 @@ def _converted(flat: _Flat, _folder: Path) -> tuple[_Run, str]:
     # Where the processor has bf16, it would otherwise use that.
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     compiled = openvino.compile_model(model, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
-    return lambda arrays: compiled(
-        arrays
-    ).to_tuple(), f"Release {openvino.__version__.partition('-')[0]}, fp32."
+    note = f"Release {openvino.__version__.partition('-')[0]}, fp32."
+    return lambda arrays: compiled(arrays).to_tuple(), note

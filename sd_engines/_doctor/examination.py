@@ -1,3 +1,5 @@
+"""The doctor's round: the machine, each runtime, and the installer."""
+
 from .._install import activate, failure
 from .._install.record import read_record
 from .._install.settings import FLAVOUR_VARIABLE, TENSORRT_VARIABLE, read_settings

@@ -1,3 +1,5 @@
+"""What the doctor says of one subject."""
+
 from dataclasses import dataclass
 from typing import Literal
 

@@ -93,9 +93,8 @@ def probe_trt(device_name: str, module: str) -> _News:
     logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    output = network.add_unary(network.add_input("x", trt.float32, (1,)), trt.UnaryOperation.NEG).get_output(
-        0
-    )
+    x = network.add_input("x", trt.float32, (1,))
+    output = network.add_unary(x, trt.UnaryOperation.NEG).get_output(0)
     output.name = "y"
     network.mark_output(output)
     config = builder.create_builder_config()

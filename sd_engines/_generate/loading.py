@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import save_file
 
 from .._errors import EngineError
-from .._reading.places import readable
+from .._text import encodable
 from .._weights.files import open_file
 from .kinds import Kind
 
@@ -62,15 +62,12 @@ def from_file(file: Path, config: str | None, kind: Kind, dtype: torch.dtype) ->
 def as_safetensors(file: Path) -> Iterator[Path]:
     """diffusers unpickles a file of any other name, and opens no name that is not UTF-8. Those are copied."""
     weights = open_file(file)
-    if weights.are_mapped and file.suffix == ".safetensors" and readable(str(file)) == str(file):
+    if weights.are_mapped and file.suffix == ".safetensors" and encodable(str(file)) == str(file):
         yield file
         return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path, wanted = (
-            Path(folder, "model.safetensors"),
-            weights.only(lambda x: not x.startswith("model_ema.")),
-        )
-        save_file(dict(wanted), path, dict(weights.metadata) or None)
+        wanted = weights.only(lambda name: not name.startswith("model_ema."))
+        save_file(dict(wanted), path := Path(folder, "model.safetensors"), dict(weights.metadata) or None)
         yield path
 
 

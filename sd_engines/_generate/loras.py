@@ -9,7 +9,8 @@ from .._errors import EngineError, one_line
 from .._extras import require_extra
 from .._lora import parse_lora
 from .._lora.files import open_lora
-from .._reading.places import local_path, readable
+from .._reading.places import local_path
+from .._text import encodable
 from .loading import as_safetensors
 
 _REMEDY = "Use a LoRA, LoCon or DoRA that was trained for this kind of model."
@@ -34,7 +35,7 @@ class Lora(NamedTuple):
     @property
     def tag(self) -> str:
         """As a WebUI's prompt names it."""
-        return f"<lora:{readable(self.file.stem)}:{self.strength:g}>"
+        return f"<lora:{encodable(self.file.stem)}:{self.strength:g}>"
 
 
 def fuse(pipe: Any, loras: Sequence[Lora]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
+from .._text import encodable
 from .._engine import Role
 from ..hosts._report import Report
 from .drawing import Pixels
@@ -50,7 +51,7 @@ class Picture:
             lines.append(f"Negative prompt: {order.negative_prompt}")
         lines.append(", ".join(f"{name}: {_quoted(x)}" for name, x in fields.items() if x is not None))
         # A name or an argument that the system could not decode holds characters that no file can.
-        return "\n".join(lines).encode(errors="replace").decode()
+        return encodable("\n".join(lines))
 
     @property
     def denoiser(self) -> Report:

@@ -127,10 +127,8 @@ class PipelineService:
         for component in self._studio.pipe.components.values():
             for family in families_of([type(component).__name__]):
                 if family.role is role:
-                    module, audit = (
-                        component.get_submodule(family.part),
-                        PipelineAudit(component, family.part),
-                    )
+                    module = component.get_submodule(family.part)
+                    audit = PipelineAudit(component, family.part)
                     yield self._bound(Snapshot(component, family, audit, module.forward, 1.0), module)
 
     def _bound(self, snapshot: Snapshot, module: torch.nn.Module) -> Binding:

@@ -14,7 +14,8 @@ from .. import _shapes
 from .._errors import EngineError, one_line
 from .._machine import torch_memory_errors
 from .._reading.hub import Repository
-from .._reading.places import local_path, readable
+from .._reading.places import local_path
+from .._text import encodable
 from .._weights.configs import Config, read_config
 from .._weights.files import open_file
 from .kinds import KINDS, TITLES, Kind
@@ -45,7 +46,7 @@ class Source:
                     f"{file} is {kind.title}, and --config {config} is {other.title}. "
                     "Give a pipeline of the file's kind."
                 )
-            return cls(readable(file.stem), kind, pipeline or None, file)
+            return cls(encodable(file.stem), kind, pipeline or None, file)
         pipeline = str(_shapes.FOLDER) if model is None else _place(model)
         if config is not None:
             raise EngineError("--config goes with a model that is a single file. Leave it out.")
@@ -59,9 +60,8 @@ class Source:
     def downloaded(self) -> "Source":
         """With a folder in the hub's cache in place of a hub name."""
         repository = Repository.parse(self.pipeline or "")
-        if repository is None or (
-            self.file and not repository.revision
-        ):  # diffusers fetches just the configs
+        # For a file, diffusers fetches just the configs, but only from the main branch.
+        if repository is None or (self.file and not repository.revision):
             return self
         with _loading(f"{repository} from the hub", _WHOLE_COPY):
             folder = diffusers.DiffusionPipeline.download(

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from .._errors import EngineError
 from .._model import Source
-from .._reading.places import local_path, readable
+from .._reading.places import local_path
+from .._text import encodable
 from .._weights.configs import read_config
 from .._weights.files import open_file
 from .._weights.lazy import Weights
@@ -50,7 +51,7 @@ def open_lora(source: Source, number: int) -> LoraFile:
         else:
             _log.warning("%s has no %s beside it, so its alpha is taken to be its rank.", path, _PEFT_CONFIG)
     name = given.absolute().name if given.is_dir() else given.stem
-    return LoraFile(readable(name), str(given), tensors, config)
+    return LoraFile(encodable(name), str(given), tensors, config)
 
 
 def _file_in(folder: Path) -> Path:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._errors import EngineError
+from .._text import encodable
 from .._weights.folders import is_index, open_any, open_folder
 from .._weights.lazy import Weights
 from .hub import Repository, forms_of_weights
@@ -37,7 +38,7 @@ class Place:
             # The folder is named after the commit. A branch could move between one file and the next.
             return cls(path, source, replace(repository, revision=path.name))
         path = local_path(source)
-        return cls(path, readable(path.absolute().name if os.path.isdir(path) else path.stem))
+        return cls(path, encodable(path.absolute().name if os.path.isdir(path) else path.stem))
 
     @property
     def is_folder(self) -> bool:
@@ -81,8 +82,3 @@ class Place:
 def local_path(source: str | os.PathLike[str]) -> Path:
     """A file's name may start with a tilde."""
     return Path(source if os.path.lexists(source) else os.path.expanduser(source))
-
-
-def readable(name: str) -> str:
-    """Bytes that are not UTF-8 reach Python as surrogates, which nothing can print."""
-    return name.encode(errors="replace").decode()

@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from .._graphs.ports import Tensors
+from .._precision import as_bits
 from .schedule import Step
 
 _LEAST_LIKENESS = 0.2
@@ -18,7 +19,6 @@ _LEAST_LIKENESS = 0.2
 _SAME_LATENT = 0.99999
 _MOST_CONTROL_CHANGE = 1.25
 """The factor by which a ControlNet's or adapter's residual may grow or shrink, and count as the same."""
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def rows_of(inputs: Tensors) -> list[Row]:
 
 def _checksums(x: torch.Tensor) -> list[int]:
     """Sums of integers are the same in any order, so a row's does not depend on the batch around it."""
-    bits = x.detach().flatten(1).contiguous().view(_INTEGERS[x.element_size()]).long()
+    bits = as_bits(x.detach().flatten(1).contiguous()).long()
     return (bits * torch.arange(1, 2 * bits.shape[1], 2, device=x.device)).sum(1).tolist()
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from .._dispatch import Served
 from .._engine import Engine
-from .._errors import EngineError
+from .._errors import EngineError, one_line
 from .._router import Refusal
 from .._step_cache.schedule import CUSTOM, Schedule
 from .._text import on_one_line
@@ -66,3 +66,7 @@ def as_reason(error: EngineError) -> str:
     """An error's sentences, fit to follow "because"."""
     text = str(error).rstrip(".")
     return text[0].lower() + text[1:] if text[1:2].islower() else text
+
+
+def as_our_fault(error: Exception) -> str:
+    return f"SD Engines failed ({type(error).__name__}: {one_line(error, 120)})"

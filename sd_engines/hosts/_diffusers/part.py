@@ -15,12 +15,12 @@ from ..._model import Model
 from ..._parking import Reordering
 from ..._precision import Precision
 from ..._reference import Reference
-from .._report import Report, as_reason
+from .._report import Report, as_our_fault, as_reason
 from .arguments import given_arguments
 from .audit import PipelineAudit
 from .checking import Checking
 from .live import Snapshot
-from .serving import Declined, Outdated, Serving, as_our_fault
+from .serving import Declined, Outdated, Serving
 from .team import Team
 
 _log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from ..._binding import Binding
 from ..._call import Call
 from ..._dispatch import Choice, Dispatcher, Served
 from ..._engine import Role
-from ..._errors import EngineError, NotFinite, OutOfMemory, one_line
+from ..._errors import EngineError, NotFinite, OutOfMemory
 from ..._model import Model
 from ..._on_demand import run_or_export
 from ..._precision import Precision
@@ -20,7 +20,7 @@ from ..._router import Refusal
 from ..._step_cache.schedule import Cut, Step
 from ..._unet.pipeline import in_its_channel_order
 from .._hints import Hints
-from .._report import as_reason
+from .._report import as_our_fault, as_reason
 from .arguments import taken_by
 from .team import Team
 
@@ -70,9 +70,8 @@ class Serving:
             self.last_shape = None
             outcome = self._refused.get(call.shape) or self._failed.get(call.shape) or self._dispatch(call)
             if isinstance(outcome, Declined):
-                raise Declined(
-                    outcome.reason, outcome.is_routine
-                )  # a kept one would keep this frame's tensors
+                # A fresh one, since one that is kept would keep this frame's tensors.
+                raise Declined(outcome.reason, outcome.is_routine)
             self.last_shape = call.shape
             return finish(outcome.outputs), outcome
 
@@ -87,14 +86,8 @@ class Serving:
 
     def _dispatch(self, call: Call) -> Served | Declined:
         try:
-            outcome = run_or_export(
-                self._dispatcher,
-                call,
-                self._choice(),
-                self._team.backend,
-                self._on_stage,
-                self._step_of(call),
-            )
+            choice, step = self._choice(), self._step_of(call)
+            outcome = run_or_export(self._dispatcher, call, choice, self._team.backend, self._on_stage, step)
         except EngineError as error:
             self.binding.unload() if isinstance(error, OutOfMemory) else self.binding.trim()
             table = self._failed if isinstance(error, OutOfMemory | NotFinite) else self._refused
@@ -161,7 +154,3 @@ class Serving:
         except Exception:
             generator.set_state(state)
             raise
-
-
-def as_our_fault(error: Exception) -> str:
-    return f"SD Engines failed ({type(error).__name__}: {one_line(error)})"

@@ -58,9 +58,8 @@ class Forge(Host):
     def on_the_device(self, role: Role) -> Iterator[None]:
         """It stays there, as after a job. The host takes it off again when it needs the room."""
         model = sd_models.model_data.sd_model
-        model.forge_objects = (
-            model.forge_objects_after_applying_lora.shallow_copy()
-        )  # without a job's patches
+        # These lack the patches of the last job.
+        model.forge_objects = model.forge_objects_after_applying_lora.shallow_copy()
         patcher = model.forge_objects.vae.patcher if role is Role.VAE_DECODER else model.forge_objects.unet
         with torch.inference_mode():
             code(FORK.memory).load_models_gpu([patcher])

@@ -15,12 +15,12 @@ from ... import _install
 from ..._backends import open_backends
 from ..._call import Outputs
 from ..._dispatch import Choice, Served
-from ..._errors import EngineError, OutOfMemory, one_line
+from ..._errors import EngineError, OutOfMemory
 from ..._machine import has_own_memory
 from ..._router import Refusal
 from ..._store import Store
 from ..._unet.call import PictureDenoiser, UNetCall
-from .._report import as_reason
+from .._report import as_our_fault, as_reason
 from . import dropdown, step_cache
 from .host import Host
 from .live import LiveModel, MakeCall
@@ -189,11 +189,8 @@ class Adapter:
 
     def _serve_step(self, live: LiveModel, make_call: MakeCall, choice: Choice) -> Served | Refusal:
         """Whatever stands against the step cache, the call still runs, exactly."""
-        step, fault, blocks = (
-            None,
-            "its engine failed its self-check, or measured too slow",
-            live.denoiser.blocks,
-        )
+        step, blocks = None, live.denoiser.blocks
+        fault = "its engine failed its self-check, or measured too slow"
         try:
             if blocks and self.sampling and (schedule := step_cache.current_schedule()):
                 choice, step = choice._replace(cut=schedule.cut(blocks)), self.sampling.step(schedule)
@@ -224,7 +221,7 @@ class Adapter:
                 reason = as_reason(error)
         except Exception as error:  # our bug must not cost the user a picture
             _log.exception("SD Engines failed; PyTorch takes over")
-            reason = f"SD Engines failed ({type(error).__name__}: {one_line(error, 120)})"
+            reason = as_our_fault(error)
         self._given_up[module] = reason
         return Refusal(reason)
 
