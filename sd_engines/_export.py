@@ -12,7 +12,7 @@ from ._architecture import Architecture
 from ._backends import BACKENDS, Backend, Builder, open_backends, open_builder
 from ._binding import Binding, from_its_library
 from ._call import Call
-from ._engine import Engine, File, Recipe, Unreadable, Upsampling, WeightMode
+from ._engine import Engine, File, Recipe, Upsampling, WeightMode
 from ._errors import BuildFailed, Cancelled, EngineError, UnknownEngine
 from ._machine import default_device
 from ._model import Model
@@ -76,11 +76,7 @@ def export_for_gpu(
 
 def rebuild(binding: Binding, store: Store, engine_id: str, progress: Progress) -> Engine:
     """Builds what a stale or damaged engine was, for this GPU and runtime."""
-    old = store.get(engine_id)
-    if isinstance(old, Unreadable):
-        if old.was is None:
-            raise EngineError(f"Engine {old.id} cannot be rebuilt. {old.problem}")
-        old = old.was
+    old = store.described(engine_id)
     recipe = old.recipe
     if recipe.architecture != binding.model.architecture.key or not binding.model.may_run(recipe):
         made_from = old.baked_from or f"a checkpoint of its {old.family} architecture"

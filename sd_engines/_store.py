@@ -74,6 +74,14 @@ class Store:
             raise UnknownEngine(f"There is no engine {engine_id!r} in {self.root}. Take an id from the list.")
         return entry
 
+    def described(self, engine_id: str) -> Engine:
+        """What its manifest says, even if its files are damaged."""
+        if isinstance(entry := self.get(engine_id), Engine):
+            return entry
+        if entry.was is None:
+            raise EngineError(f"Nothing tells what engine {entry.id} was. {entry.problem}")
+        return entry.was
+
     def reusable(self, engine_id: str, backend_version: str) -> Engine | None:
         """The engine, if it needs no building. Raises if its place is taken by something that must stay."""
         return _reusable(self.find(engine_id), backend_version)

@@ -9,7 +9,7 @@ import gradio as gr
 from .. import _doctor
 from .._backends import BACKENDS
 from .._burn import Dump
-from .._engine import Engine
+from .._engine import Engine, Unreadable
 from .._errors import EngineError
 from .._listing import verdict
 from .._presets import BUILT_IN, CUSTOM, DEFAULT, all_presets, find_preset, remove_preset, save_preset
@@ -61,13 +61,13 @@ class Actions:
         labels = [
             entry.label if isinstance(entry, Engine) else f"Unreadable [{entry.id}]" for entry in entries
         ]
-        stale = [entry.label for entry in entries if isinstance(entry, Engine) and entry.stale]
+        unfit = [engine.label for engine in map(_to_rebuild, entries) if engine]
         return (
             status,
             _html.table(entries),
             gr.update(choices=labels, value=None),
-            gr.update(choices=stale, value=next(iter(stale), None)),
-            gr.update(visible=bool(stale)),
+            gr.update(choices=unfit, value=next(iter(unfit), None)),
+            gr.update(visible=bool(unfit)),
         )
 
     def pick_preset(self, name: str) -> list[Update]:
@@ -166,6 +166,12 @@ class Actions:
         if engine.status == "ready":
             return _html.note(f"{text} Now generate as always.", "good")
         return _html.note(text, "bad" if engine.status == "failed" else "plain")
+
+
+def _to_rebuild(entry: Engine | Unreadable) -> Engine | None:
+    if isinstance(entry, Unreadable):
+        return entry.was
+    return entry if entry.stale else None
 
 
 def _dumped(dump: Dump) -> str:

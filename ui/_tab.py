@@ -122,8 +122,8 @@ class _Tab:
     def _lay_out_engines(self) -> None:
         gr.HTML("<h3>Your engines</h3>")
         self.table = gr.HTML(elem_id="sd_engines_table")
-        with gr.Row(visible=False) as self.stale_row:
-            self.stale = _dropdown("Stale engine", [], None, scale=4)
+        with gr.Row(visible=False) as self.unfit_row:
+            self.unfit = _dropdown("Engine to rebuild", [], None, scale=4)
             self.rebuild = gr.Button("Rebuild", variant="primary", elem_id="sd_engines_rebuild")
             self.cancel_rebuild = _cancel_button("cancel_rebuild")
         self.rebuilt = gr.HTML(elem_id="sd_engines_rebuilt")
@@ -168,7 +168,7 @@ class _Tab:
     def wire(self, actions: Actions, blocks: gr.Blocks, has_queue: bool) -> None:
         ranges = [self.static, *self.boxes]
         overview = _event(
-            actions.overview, [], [self.status, self.table, self.doomed, self.stale, self.stale_row]
+            actions.overview, [], [self.status, self.table, self.doomed, self.unfit, self.unfit_row]
         )
         show_preset = _event(actions.pick_preset, [self.preset], [self.serves, *ranges])
 
@@ -204,7 +204,7 @@ class _Tab:
         form = [self.preset, self.model, self.backend, self.precision, self.weights, self.loras, *ranges]
         wire_job(actions.exports, actions.export, form, self.message, self.export, self.cancel)
         wire_job(
-            actions.rebuilds, actions.rebuild, [self.stale], self.rebuilt, self.rebuild, self.cancel_rebuild
+            actions.rebuilds, actions.rebuild, [self.unfit], self.rebuilt, self.rebuild, self.cancel_rebuild
         )
         wire_job(actions.benchmarks, actions.bench, [], self.race, self.bench, self.cancel_bench)
         wire_job(

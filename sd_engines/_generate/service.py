@@ -69,9 +69,8 @@ class PipelineService:
             return export(binding, self.store, request, progress)
 
     def rebuild(self, engine_id: str, progress: Progress) -> Engine:
-        old = self.store.get(engine_id)
-        role, key = (old.role, old.recipe.architecture) if isinstance(old, Engine) else (Role.DENOISER, None)
-        with self._binding(role, progress, key) as binding:
+        old = self.store.described(engine_id)
+        with self._binding(old.role, progress, old.recipe.architecture) as binding:
             return rebuild(binding, self.store, engine_id, progress)
 
     def bench(self, progress: Progress) -> Result:

@@ -21,6 +21,7 @@ from tests.browser import Tab, open_page
 from tests.burn import reader, small
 from tests.engines import bind
 from tests.stale import export_stale
+from tests.store.kinds import cut_short, largest_file
 
 gr = pytest.importorskip("gradio")
 
@@ -109,6 +110,12 @@ def test_a_user_rebuilds_bakes_benchmarks_and_sees_the_doctor(tab, host, adapter
     tab.part("rebuild").wait_for(state="hidden")
     (engine,) = adapter.store.engines()
     assert (engine.recipe.target, engine.recipe.profile) == (None, stale.recipe.profile)
+
+    cut_short(largest_file(engine))
+    tab.part("refresh").click()
+    tab.part("rebuild").click()
+    tab.part("rebuild").wait_for(state="hidden")
+    assert [each.id for each in adapter.store.engines()] == [engine.id]
 
     def fail(_service, request, _progress):
         raise BuildFailed(f"No {request.backend} {request.precision} {request.weights.value}:\n<a>\n<b>")

@@ -58,12 +58,10 @@ class WebUIService:
         return engine
 
     def rebuild(self, engine_id: str, progress: Progress) -> Engine:
-        old = self.store.get(engine_id)
-        role, baked_from = (old.role, old.baked_from) if isinstance(old, Engine) else (Role.DENOISER, None)
-        precision = old.recipe.precision if isinstance(old, Engine) else None
-        with self._turn(progress, role, _tags_in(baked_from or ""), precision) as (live, _):
+        old = self.store.described(engine_id)
+        with self._turn(progress, old.role, _tags_in(old.baked_from or ""), old.recipe.precision) as (live, _):
             binding = live.binding
-            if isinstance(old, Engine) and role is Role.CONTROLNET:
+            if old.role is Role.CONTROLNET:
                 by_key = {x.model.architecture.key: x for x in self._controlnets(binding)[::-1]}
                 binding = by_key.get(old.recipe.architecture, binding)
             engine = rebuild(binding, self.store, engine_id, progress)
