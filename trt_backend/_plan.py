@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from .._disk import write_whole
 from .._errors import EngineError, one_line
 from .._graphs.ports import Tensors
 from .._machine import out_of_memory, torch_memory_errors
 from .._step_cache.stages import WHOLE
-from .._disk import write_whole
 from .._weights.lazy import Shape
 from ._bindings import TensorRt
 

@@ -21,7 +21,6 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-
 def _export(export: argparse.ArgumentParser) -> None:
     export.add_argument("model", metavar="MODEL", help=f"{_MODEL_HELP}; or a ControlNet, or a config alone")
     export.add_argument(

@@ -70,9 +70,7 @@ def export_command(
     if "frames" in changes and all(each.architecture.usual_frames == ABSENT for each in models):
         raise EngineError(f"{main.family} makes no video. Leave out --frames.")
     if request.schedule and not main.blocks:
-        raise EngineError(
-            f"There is no step cache for the {main.family}. Leave out --step-cache."
-        )
+        raise EngineError(f"There is no step cache for the {main.family}. Leave out --step-cache.")
     requests = [_with_ranges(request, each, changes) for each in models]
     encode_prompts = None
     if request.precision and request.precision.is_quantised:

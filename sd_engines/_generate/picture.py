@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
-from .._text import encodable
 from .._engine import Role
+from .._text import encodable
 from ..hosts._report import Report
 from .drawing import Pixels
 from .loras import Lora

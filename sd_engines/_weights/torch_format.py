@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
 
@@ -107,7 +107,7 @@ def _view(value: object) -> _View | None:
             pass  # fp8 has no class of storage
         case _:
             return None
-    offset, shape, strides, *_ = rest
+    offset, shape, strides, *_ = cast(list[Any], rest)
     if not all(type(number) is int and 0 <= number < 2**63 for number in (offset, *shape, *strides)):
         raise ValueError("a tensor's shape is not of whole numbers")
     return _View(key, _TYPES[kind], offset, tuple(shape), tuple(strides)) if kind in _TYPES else None

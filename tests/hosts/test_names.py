@@ -62,7 +62,8 @@ def test_a_checkpoint_and_a_preset_on_the_tab_and_in_the_routes(host, reference,
 def test_its_label_can_be_listed_and_chosen(host, reference, service):
     host.load(reference, ODD_NAME)
     engine = service.export(Request.parse(service.store, profile=SMALL, weights="baked"), Progress())
-    assert SHOWN_NAME in (listed := host.options[-1].label)
+    listed = host.options[-1].label
+    assert SHOWN_NAME in listed
     for host.opts.sd_unet in (listed, engine.label):
         job, _ = host.sample([models.example(reference)[0]])
         assert job.extra_generation_params == {"Engine": engine.id}

@@ -72,7 +72,8 @@ def with_each_edge(original):
 def list_engines(store):
     """As the command line and the routes show them."""
     (entry,) = store.entries()
-    assert len(row := to_row(entry)) == len(COLUMNS)
+    row = to_row(entry)
+    assert len(row) == len(COLUMNS)
     json.dumps([row, to_json(entry)], ensure_ascii=False, allow_nan=False).encode()
 
 

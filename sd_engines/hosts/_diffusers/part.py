@@ -82,8 +82,8 @@ class Part:
             self._snapshot = self._taken(
                 Snapshot(self._component, self._family, self._audit, original, lora_scale)
             )
-        if reason := self._snapshot.obstacle:
-            raise Declined(reason)
+        if obstacle := self._snapshot.obstacle:
+            raise Declined(obstacle)
         assert self._serving is not None
         result, served = self._serving.run(arguments)
         self.report.add(served)
@@ -99,7 +99,7 @@ class Part:
                 return snapshot
         self.release()
         try:
-            self._serving = model and self._serving_for(model)
+            self._serving = self._serving_for(model) if model else None
         except EngineError as error:
             snapshot.obstacle = as_reason(error)
         return snapshot

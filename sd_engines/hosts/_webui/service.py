@@ -59,7 +59,8 @@ class WebUIService:
 
     def rebuild(self, engine_id: str, progress: Progress) -> Engine:
         old = self.store.described(engine_id)
-        with self._turn(progress, old.role, _tags_in(old.baked_from or ""), old.recipe.precision) as (live, _):
+        tags = _tags_in(old.baked_from or "")
+        with self._turn(progress, old.role, tags, old.recipe.precision) as (live, _):
             binding = live.binding
             if old.role is Role.CONTROLNET:
                 by_key = {x.model.architecture.key: x for x in self._controlnets(binding)[::-1]}
