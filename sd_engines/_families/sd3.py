@@ -358,7 +358,7 @@ def _model(weights: Weights, head_width: int) -> Model:
 
 
 def _depth(weights: Weights) -> int:
-    return len({match[0] for name in weights if (match := re.match(r"\w+_blocks\.\d+", name))})
+    return len({match[1] for name in weights if (match := re.match(r"\w+_blocks\.(\d+)", name))})
 
 
 def _last_norms(depth: int) -> tuple[str, str]:

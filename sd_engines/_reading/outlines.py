@@ -9,10 +9,15 @@ from .._errors import EngineError, one_line
 from .._meta import blank
 from .._weights.configs import Config
 from .._weights.lazy import Weights
+from .._weights.limits import MOST_TENSORS, require_within
 
 
 def outline(class_name: str, config: Config) -> Weights:
     """The model's own library knows how a config becomes layers."""
+    for key, value in config.items():  # it makes lists of such lengths before it makes any tensor
+        for count in value if isinstance(value, list) else [value]:
+            if "layers" in key and isinstance(count, int):
+                require_within(f"The config's {key}", count, MOST_TENSORS, "layers")
 
     def build() -> torch.nn.Module:
         if "_class_name" in config or "architectures" not in config:

@@ -86,7 +86,7 @@ def _usual(unet: Weights) -> Iterator[UNetArchitecture]:
 
 
 def _nearest(unet: Weights, candidates: Iterable[UNetArchitecture]) -> UNetArchitecture | None:
-    """Of those that most of the tensors fit."""
+    """The one that most of the tensors fit, and that lacks the fewest."""
     reports = {each: LoadReport.of(unet, each.weight_shapes) for each in candidates}
     likely = (each for each, report in reports.items() if 2 * len(report.loaded) > len(unet))
-    return min(likely, key=lambda each: reports[each].fault_count, default=None)
+    return min(likely, key=lambda each: (-len(reports[each].loaded), reports[each].fault_count), default=None)

@@ -106,7 +106,8 @@ def test_a_config_that_is_refused(run, monkeypatch):
             '{"_class_name": "UNet2DConditionModel", "block_out_channels": [-1]}',
             "cannot build its architecture",
         ),
-        ('{"_class_name": "UNet2DConditionModel", "layers_per_block": 1000000000}', "over 1,000 tensors"),
+        ('{"_class_name": "UNet2DConditionModel", "layers_per_block": 1000}', "over 1,000 tensors"),
+        ('{"_class_name": "UNet2DConditionModel", "layers_per_block": 1000000000}', "over 50,000 layers"),
     ):
         Path("config.json").write_text(text)
         assert words in run("export", "config.json", status=2)
