@@ -19,6 +19,7 @@ _NAME = "manifest.json"
 _FILE_NAME = re.compile(r"\w+(?:[.-]\w+)*", re.ASCII)
 """No path, in any system's spelling."""
 _LARGEST_AXIS = 2**31
+_LARGEST_FILE = 2**63
 
 
 def write_manifest(engine: Engine) -> None:
@@ -108,7 +109,9 @@ def _files(items: list[Any]) -> tuple[File, ...]:
         File(_field(item, "name", str), _field(item, "size_bytes", int), _field(item, "sha256", str))
         for item in items
     )
-    if not files or not all(_FILE_NAME.fullmatch(file.name) for file in files):
+    if not files or not all(
+        _FILE_NAME.fullmatch(x.name) and 0 <= x.size_bytes < _LARGEST_FILE for x in files
+    ):
         raise _wrong("files")
     return files
 

@@ -154,7 +154,7 @@ def test_rebuild_takes_a_damaged_engine_whose_manifest_is_whole(store, stock):
     cut_short(largest_file(engine := stock("cut")))
     assert_holds_only(store, rebuild(bind(), store, engine.id, Progress()))
     cut_short(engine.folder / "manifest.json")
-    with pytest.raises(EngineError, match=r"cannot be rebuilt.*Export it again"):
+    with pytest.raises(EngineError, match=r"Nothing tells what engine .*Export it again"):
         rebuild(bind(), store, engine.id, Progress())
 
 
