@@ -115,7 +115,8 @@ def test_a_user_rebuilds_bakes_benchmarks_and_sees_the_doctor(tab, host, adapter
     tab.part("refresh").click()
     tab.part("rebuild").click()
     tab.part("rebuild").wait_for(state="hidden")
-    assert [each.id for each in adapter.store.engines()] == [engine.id]
+    (healed,) = adapter.store.engines()
+    assert healed.id == engine.id
 
     def fail(_service, request, _progress):
         raise BuildFailed(f"No {request.backend} {request.precision} {request.weights.value}:\n<a>\n<b>")
@@ -138,7 +139,7 @@ def test_a_user_rebuilds_bakes_benchmarks_and_sees_the_doctor(tab, host, adapter
     tab.part("bench").click()
     tab.wait_for("race", "ONNX Runtime, refit did not run")
     assert tab.part("race").locator(".sd-engines-bar").count() == 2
-    assert adapter.store.engines() == [engine]
+    assert adapter.store.engines() == [healed]
 
     def examine(device):
         return [Finding("TensorRT", "broken", f"<b>Not on {device}</b>", 'pip install "it<2"')]

@@ -8,7 +8,7 @@ import torch
 
 class HintEncoder(torch.nn.Sequential):
     def forward(self, hint, _time, _context):
-        return self[0](hint)
+        return super().forward(hint)
 
 
 class ControlNet(torch.nn.Module):
@@ -19,7 +19,9 @@ class ControlNet(torch.nn.Module):
 def finish(model, reference):
     """Takes the hint's encoder out of a diffusers ControlNet, whose other layers `model` has."""
     del model.controlnet_cond_embedding
-    model.input_hint_block = HintEncoder(reference.controlnet_cond_embedding)
+    encoder = reference.controlnet_cond_embedding
+    inner = (layer for conv in (encoder.conv_in, *encoder.blocks) for layer in (conv, torch.nn.SiLU()))
+    model.input_hint_block = HintEncoder(*inner, encoder.conv_out)
     reference.controlnet_cond_embedding = torch.nn.Identity()
 
     def run(x, encoded, timesteps, context):
