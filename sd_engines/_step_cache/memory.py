@@ -37,11 +37,15 @@ class _Entry:
     values: Tensors
     slopes: Tensors
     """How the values changed with the timestep since the entry before, if there was one."""
+    drift: torch.Tensor | None
+    """How the latent's direction did."""
 
-    def at(self, name: str, timestep: float) -> torch.Tensor:
-        if not self.slopes:
-            return self.values[name]
-        return torch.add(self.values[name], self.slopes[name], alpha=timestep - self.row.timestep)
+    def at(self, row: Row) -> Tensors:
+        """The trend goes on only if the latent's does. A sampler that adds fresh noise leaves it none."""
+        if self.drift is None or torch.dot(row.direction - self.row.direction, self.drift) <= 0:
+            return self.values
+        gap = row.timestep - self.row.timestep
+        return {name: torch.add(x, self.slopes[name], alpha=gap) for name, x in self.values.items()}
 
 
 class Memory:
@@ -58,10 +62,10 @@ class Memory:
         if step.job is not self._job or since == step.number:
             return None
         found = [self._nearest(row, range(since, step.number + 1)) for row in rows]
-        pairs = [(entry, row.timestep) for entry, row in zip(found, rows, strict=True) if entry]
-        if len(pairs) < len(rows):
+        values = [entry.at(row) for entry, row in zip(found, rows, strict=True) if entry]
+        if len(values) < len(rows):
             return None
-        return {name: torch.stack([entry.at(name, t) for entry, t in pairs]) for name in pairs[0][0].values}
+        return {name: torch.stack([each[name] for each in values]) for name in values[0]}
 
     def keep(self, rows: Sequence[Row], step: Step, values: Tensors) -> None:
         if step.job is not self._job:
@@ -69,10 +73,11 @@ class Memory:
         earlier = range(step._replace(number=step.last_computed - 1).last_computed, step.number)
         self._entries = [entry for entry in self._entries if earlier.start <= entry.step <= step.number]
         for index, row in enumerate(rows):
-            own, slopes = {name: x[index] for name, x in values.items()}, {}
+            own, slopes, drift = {name: x[index] for name, x in values.items()}, {}, None
             if (before := self._nearest(row, earlier)) and (gap := row.timestep - before.row.timestep):
                 slopes = {name: (x - before.values[name]) / gap for name, x in own.items()}
-            self._entries.append(_Entry(row, step.number, own, slopes))
+                drift = row.direction - before.row.direction
+            self._entries.append(_Entry(row, step.number, own, slopes, drift))
 
     def _nearest(self, row: Row, steps: range) -> _Entry | None:
         """One from a lower timestep would be from before a sampler added noise again."""

@@ -26,7 +26,8 @@ def unet(folder):
 def job(pictures=1):
     """Each step's latents, which drift as a sampler's do; and the contexts of a guided batch."""
     torch.manual_seed(0)
-    latents = torch.randn(pictures, 4, 16, 16) + 0.3 * torch.randn(len(TIMES), pictures, 4, 16, 16).cumsum(0)
+    start, heading = torch.randn(2, pictures, 4, 16, 16)
+    latents = torch.stack([start + 0.2 * number * heading for number in range(len(TIMES))])
     contexts = torch.randn(2, 77, models.CONTEXT_WIDTH).repeat_interleave(pictures, 0)
     return latents.repeat(1, 2, 1, 1, 1), contexts
 
@@ -62,6 +63,16 @@ def test_a_reused_step_has_the_features_of_the_last_and_then_their_trend(unet, r
                 models.error(results[number], module(latents[number], TIMES[number], context).sample) < 1e-4
             )
     assert models.error(results[1], exact[1]) > 1e-2
+
+
+def test_the_trend_stops_where_the_latent_leaves_its_own(unet):
+    (latents, context), module = job(), models.shared()
+    latents[3] = latents[1]
+    result = [step(unet, number, latents, context) for number in range(4)][-1]
+    with deep_features(module) as seen:
+        module(latents[2], TIMES[2], context)
+    with deep_features(module, seen[0]):
+        assert models.error(result, module(latents[3], TIMES[3], context).sample) < 1e-4
 
 
 def test_sd3_reuses_what_its_blocks_added_and_so_sees_the_new_latent(store, tmp_path, reused):
