@@ -109,9 +109,8 @@ def _files(items: list[Any]) -> tuple[File, ...]:
         File(_field(item, "name", str), _field(item, "size_bytes", int), _field(item, "sha256", str))
         for item in items
     )
-    if not files or not all(
-        _FILE_NAME.fullmatch(x.name) and 0 <= x.size_bytes < _LARGEST_FILE for x in files
-    ):
+    are_sound = (_FILE_NAME.fullmatch(file.name) and 0 <= file.size_bytes < _LARGEST_FILE for file in files)
+    if not files or not all(are_sound):
         raise _wrong("files")
     return files
 
