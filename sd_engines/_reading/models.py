@@ -10,6 +10,7 @@ from .._errors import EngineError
 from .._families import Family, families_of, kl_vae
 from .._model import Model, Source
 from .._unet.call import PictureDenoiser
+from .._unet.reading import holds_a_unet
 from .._unet.yaml_format import hints_beside, read_yaml
 from .._weights.configs import Config, read_config
 from .._weights.folders import open_any
@@ -82,7 +83,9 @@ def _model_at(place: Place, like: Architecture | None) -> Model:
                 f"{place} has no {folder.joinpath(CONFIG).relative_to(path)}. Give a checkpoint's file, or a "
                 "diffusers pipeline or one of its models."
             )
-        return _configured(read_config(folder / CONFIG), place.weights_in(folder))
+        config = read_config(folder / CONFIG)
+        is_worth_fetching = place.repository is None or families_in(config)
+        return _configured(config, place.weights_in(folder) if is_worth_fetching else None)
     if place.is_config:
         return _configured(read_config(path), None) if path.suffix.lower() == ".json" else read_yaml(path)
     weights = open_any(path)
@@ -92,9 +95,9 @@ def _model_at(place: Place, like: Architecture | None) -> Model:
 
 
 def _configured(config: Config, weights: Weights | None) -> Model:
-    """Of a VAE's halves, the decoder. Weights whose config names no known class are taken for a UNet's."""
+    """Of a VAE's halves, the decoder. Weights whose config names no known class may still be a UNet's."""
     families = families_in(config)
-    if weights is None and not families:
+    if not families and (weights is None or not holds_a_unet(weights)):
         kind = config.get("_class_name") or config.get("architectures") or "no model"
         raise EngineError(
             f"The config is that of {kind}, which has no engines. Give a pipeline's folder, or the "

@@ -7,6 +7,7 @@ import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
 
+from sd_engines import EngineError
 from sd_engines._reading import read_model
 from tests import models
 from tests.pipelines import small
@@ -54,3 +55,12 @@ def test_a_wrong_name_says_so_and_a_path_never_reaches_the_hub(fetched, run):
     Path("models").mkdir()
     for path in ("models/typo", "elsewhere/typo.ckpt", "a/b/c", "a/b@../c"):
         assert "Check the path" in run("export", path, status=2)
+
+
+def test_a_model_that_has_no_engines_is_named_and_not_fetched(fetched):
+    small.sd().vae.save_pretrained(folder := Path("hub", COMMITS[None]))
+    (folder / "config.json").write_text('{"_class_name": "FluxTransformer2DModel"}')
+    for source in ("someone/model", folder):
+        with pytest.raises(EngineError, match="FluxTransformer2DModel, which has no engines"):
+            read_model(source)
+    assert fetched() == []
