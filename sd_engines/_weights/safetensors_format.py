@@ -36,7 +36,7 @@ def open_weights(path: Path, file: BinaryIO) -> Weights:
         opened = safetensors.safe_open(_plain_name(path, file), framework="pt")
     except safetensors.SafetensorError as error:
         raise _diagnosis(path, file, header_bytes, error) from error
-    except (MemoryError, RuntimeError) as error:
+    except (MemoryError, OSError, RuntimeError) as error:  # OSError is for Windows' paging file
         raise EngineError(
             f"Cannot map {path} into memory ({one_line(error)}). Close other programs, or add swap space."
         ) from error

@@ -12,12 +12,12 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import torch
 
 from .._errors import EngineError, one_line
+from .archives import ZIP_MARK, Archive, OpenFile
 from .downloads import cut_short, damaged
 from .lazy import Shape, Weights, state_dict_in, type_name
 from .limits import MOST_HEADER_BYTES, MOST_TENSORS, require_within
 from .pickles import Call, Global, Persistent, read_pickle
 
-_ZIP_MARK = b"PK\x03\x04"
 _OLD_MARK = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _COUNT_BYTES = 8
 _TYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)} | {
@@ -40,7 +40,7 @@ _DAMAGE = (
 
 class _Storages(NamedTuple):
     sizes: dict[str, int]
-    read: Callable[[str, range], bytes]
+    read: Callable[[str, range], bytearray]
 
 
 class _View(NamedTuple):
@@ -59,13 +59,13 @@ class _View(NamedTuple):
 
 
 def recognises(start: bytes) -> bool:
-    return start.startswith(_ZIP_MARK) or (start.startswith(b"\x80") and _OLD_MARK in start)
+    return start.startswith(ZIP_MARK) or (start.startswith(b"\x80") and _OLD_MARK in start)
 
 
 def open_weights(path: Path, file: BinaryIO) -> Weights:
     with _as_damage(path):
         file.seek(0)
-        content, storages = _open_zip(path) if file.read(4) == _ZIP_MARK else _open_old(path, file)
+        content, storages = _open_zip(path) if file.read(4) == ZIP_MARK else _open_old(path, file)
         items = state_dict_in(content) if isinstance(content, dict) else {}
         require_within(path, len(items), MOST_TENSORS, "tensors")
         views = {name: view for name, value in items.items() if (view := _view(value))}
@@ -81,7 +81,7 @@ def open_weights(path: Path, file: BinaryIO) -> Weights:
     def read(name: str) -> torch.Tensor:
         view = views[name]
         with _as_damage(path):
-            data = bytearray(storages.read(view.storage, view.span))
+            data = storages.read(view.storage, view.span)
             values = torch.frombuffer(data, dtype=view.dtype) if data else torch.empty(0, dtype=view.dtype)
             return values.as_strided(view.shape, view.strides).contiguous()
 
@@ -116,40 +116,35 @@ def _view(value: object) -> _View | None:
 def _open_zip(path: Path) -> tuple[object, _Storages]:
     if not zipfile.is_zipfile(path):
         raise cut_short(path, f"it ends after {path.stat().st_size:,} bytes, before its table of contents")
-    archive = zipfile.ZipFile(path)
-    entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+    archive = Archive(path)
+    entries = {entry.filename.partition("/")[2]: entry for entry in archive.entries}
     if "data.pkl" not in entries:
         raise EngineError(f"{path} is a zip archive, not a checkpoint. Unpack it, and use the model inside.")
     require_within(path, entries["data.pkl"].file_size, MOST_HEADER_BYTES, "bytes of header")
-    if "byteorder" in entries and archive.open(entries["byteorder"]).read(3) == b"big":
+    if "byteorder" in entries and archive.read_entry(entries["byteorder"], range(3)) == b"big":
         raise EngineError(f"{path} was saved on a big-endian machine. Save it there as safetensors.")
-
-    def read(key: str, span: range) -> bytes:
-        with archive.open(entries[f"data/{key}"]) as storage:
-            storage.seek(span.start)
-            return storage.read(len(span))
-
     sizes = {
         name.removeprefix("data/"): x.file_size for name, x in entries.items() if name.startswith("data/")
     }
-    return read_pickle(io.BytesIO(archive.read(entries["data.pkl"]))).value, _Storages(sizes, read)
+    content = read_pickle(io.BytesIO(archive.read_entry(entries["data.pkl"]))).value
+    return content, _Storages(sizes, lambda key, span: archive.read_entry(entries[f"data/{key}"], span))
 
 
 def _open_old(path: Path, file: BinaryIO) -> tuple[object, _Storages]:
     """Before torch 1.6: five pickles in a row, then each storage after the count of its elements."""
-    data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    header = io.BytesIO(data[:MOST_HEADER_BYTES])
-    *_, content, keys = (read_pickle(header) for _ in range(5))
-    widths = {key: _TYPES[kind.name].itemsize for _, kind, key, *_ in content.persistent_ids}
-    starts, sizes, end = {}, {}, header.tell()
+    data = OpenFile(path)
+    with mmap.mmap(file.fileno(), min(data.size_bytes, MOST_HEADER_BYTES), access=mmap.ACCESS_READ) as header:
+        *_, content, keys = (read_pickle(cast(BinaryIO, header)) for _ in range(5))
+        end = header.tell()
+    kinds = {key: kind for what, kind, key, *_ in content.persistent_ids if what == "storage"}  # or "module"
+    starts, sizes = {}, {}
     for key in keys.value:
         starts[key] = end + _COUNT_BYTES
-        sizes[key] = int.from_bytes(data[end : starts[key]], "little") * widths[key]
-        if (end := starts[key] + sizes[key]) > len(data):
-            raise cut_short(path, f"it ends after {len(data):,} bytes, within a tensor")
-    return content.value, _Storages(
-        sizes, lambda key, span: data[starts[key] + span.start : starts[key] + span.stop]
-    )
+        count = int.from_bytes(data.read(end, min(_COUNT_BYTES, data.size_bytes - end)), "little")
+        sizes[key] = count * _TYPES[kinds[key].name].itemsize
+        if (end := starts[key] + sizes[key]) > data.size_bytes:
+            raise cut_short(path, f"it ends after {data.size_bytes:,} bytes, within a tensor")
+    return content.value, _Storages(sizes, lambda key, span: data.read(starts[key] + span.start, len(span)))
 
 
 @contextlib.contextmanager

@@ -4,9 +4,11 @@ import json
 import os
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import ANY
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import save, save_file
@@ -76,16 +78,43 @@ def zipped_again(tensors):
     return "model.ckpt"
 
 
+def without_checksums(tensors):
+    if not hasattr(torch.serialization, "set_crc32_options"):
+        pytest.skip("this torch always computes them")
+    torch.serialization.set_crc32_options(False)
+    try:
+        return save_as_trained(tensors, "model.ckpt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+
+
+def old_with_a_module(tensors):
+    content = {"loss": torch.nn.MSELoss(), "state_dict": tensors}
+    torch.save(content, "model.ckpt", _use_new_zipfile_serialization=False)
+    return "model.ckpt"
+
+
+def with_an_odd_header(tensors):
+    """Early releases of safetensors did not pad it, so no tensor is aligned."""
+    length = int.from_bytes((data := save(tensors))[:8], "little")
+    parts = (length + 1).to_bytes(8, "little"), data[8 : 8 + length], b" ", data[8 + length :]
+    Path("model").write_bytes(b"".join(parts))
+    return "model"
+
+
 FORMS = {
     "mapping": lambda x: {"state_dict": x | EMA, "global_step": 7},
     "mapping with no prefix": lambda x: {name.removeprefix("model.diffusion_model."): x[name] for name in x},
     "mapping of diffusers": lambda x: models.shared().state_dict(),
     "safetensors with an EMA copy": lambda x: write(x | EMA, "model.safetensors"),
+    "safetensors with an odd header": with_an_odd_header,
     "safetensors called ckpt": lambda x: write(x, "model.ckpt"),
     "ckpt": lambda x: save_as_trained(x | EMA, "model.ckpt"),
     "ckpt called safetensors": lambda x: save_as_trained(x, "model.safetensors"),
     "ckpt of protocol 4": lambda x: save_as_trained(x, "model.ckpt", pickle_protocol=4),
     "ckpt before torch 1.6": lambda x: save_as_trained(x, "model.ckpt", _use_new_zipfile_serialization=False),
+    "ckpt before torch 1.6 with a module": old_with_a_module,
+    "ckpt without checksums": without_checksums,
     "ckpt of views": as_views_of_one_storage,
     "ckpt zipped again": zipped_again,
     "pipeline": folder(""),
@@ -135,6 +164,33 @@ def test_any_name_will_do(name, save_as, tensors, run):
     assert_clean(save_as(tensors, name), tensors)
     assert run("inspect", "--", name)["family"] == "SD 1.x"
     read_model(name).name.encode()  # fit for a manifest and a page
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the count of bytes read")
+def test_views_of_one_storage_are_read_without_what_lies_before_them(tmp_path):
+    rows = {str(index): row for index, row in enumerate(torch.rand(40, 25_000))}
+    weights = open_file(path := save_as_trained(rows, tmp_path / "model"))
+    before = psutil.Process().io_counters().read_chars
+    assert all(torch.equal(weights[name], row) for name, row in rows.items())
+    assert psutil.Process().io_counters().read_chars - before < 2 * path.stat().st_size
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_threads_may_share_a_ckpt(is_zip, tmp_path):
+    """As those of a fingerprint do."""
+    tensors = {str(index): torch.rand(5000) for index in range(300)}
+    weights = open_file(save_as_trained(tensors, tmp_path / "model", _use_new_zipfile_serialization=is_zip))
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda name: torch.equal(weights[name], tensors[name]), [*tensors] * 10))
+
+
+def test_a_small_paging_file_is_not_taken_for_a_wrong_path(tensors, tmp_path, monkeypatch):
+    def safe_open(*_, **__):
+        raise OSError("The paging file is too small for this operation to complete. (os error 1455)")
+
+    monkeypatch.setattr("safetensors.safe_open", safe_open)
+    with pytest.raises(EngineError, match=r"paging file.*Close other programs"):
+        open_file(write(tensors, tmp_path / "model"))
 
 
 def test_a_lora_may_be_a_pickle(tensors, tmp_path):
