@@ -30,14 +30,35 @@ class Repository:
     def fetch(self, patterns: Sequence[str]) -> Path:
         """The revision's folder in the hub's cache, which now has the files that match."""
         try:
-            from huggingface_hub import snapshot_download
-
-            return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=list(patterns)))
+            folder = self._snapshot(list(patterns))
         except Exception as error:  # each release has errors of its own, and those of its HTTP client
             raise EngineError(
                 f"Cannot load {self} from the hub ({one_line(error, 200)}). It is no file or folder here: "
                 "check the name, the revision, the connection, and your login if the model is gated."
             ) from error
+        if not folder.is_dir():  # the hub makes it for the first file, and the configs come first
+            raise EngineError(
+                f"{self} on the hub has no config.json, so it is no diffusers pipeline or model. "
+                "Download the checkpoint's file, and give its path."
+            )
+        return folder
+
+    def _snapshot(self, patterns: list[str]) -> Path:
+        from huggingface_hub import constants, snapshot_download
+
+        # Given a commit, releases from 1.x on ask for its files even offline, unless they are told not to.
+        is_offline = constants.HF_HUB_OFFLINE
+        try:
+            return Path(
+                snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=patterns, local_files_only=is_offline
+                )
+            )
+        except OSError as error:
+            # They also refuse a cache that lacks any match, though it may have another copy of the weights.
+            if is_offline and (cached := getattr(error, "snapshot_path", None)):
+                return Path(cached)
+            raise
 
     def __str__(self) -> str:
         return f"{self.name}@{self.revision}" if self.revision else self.name
@@ -49,5 +70,6 @@ def forms_of_weights(folder: str) -> Iterator[list[str]]:
         for variant in _VARIANTS:
             shard = "-?????-of-?????"
             endings = ("", shard) if not variant else (variant, variant + shard, shard + variant)
-            names = [*(ending + suffix for ending in endings), f"{suffix}.index{variant}.json"]
+            indexes = (f"{suffix}.index{variant}.json", f"{suffix}{variant}.index.json")  # new and old
+            names = [*(ending + suffix for ending in endings), *indexes]
             yield [f"{folder}{stem}{name}" for stem in STEMS for name in names]
