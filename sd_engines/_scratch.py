@@ -1,6 +1,7 @@
 """Files and folders that are not meant to stay, and how those of a dead process are told from the rest."""
 
 import contextlib
+import errno
 import os
 import platform
 import re
@@ -18,6 +19,7 @@ _PREFIX = ".scratch-"
 _LOCK = "lock"
 _LONGEST_UNLOCKED_SECONDS = 60
 """To write one small file, or to take a new folder's lock."""
+_LONGEST_WAIT_SECONDS = 30
 
 
 def scratch_path(folder: Path) -> Path:
@@ -31,10 +33,21 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     folder = scratch_path(parent)
     folder.mkdir(parents=True)
     try:
-        with FileLock(folder / _LOCK):
+        with locked(folder / _LOCK):
             yield folder
     finally:
         erase(folder)
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait_seconds: float = _LONGEST_WAIT_SECONDS) -> Iterator[None]:
+    """Raises `OSError` on a disk without locks, where filelock 3 may raise another error or try for ever."""
+    try:
+        held = FileLock(path).acquire(timeout=wait_seconds)
+    except NotImplementedError as error:
+        raise OSError(errno.ENOSYS, "its file system has no locks") from error
+    with held:
+        yield
 
 
 def clear_leftovers(folder: Path, salvage: Callable[[Path], None] = lambda leftover: None) -> None:
@@ -44,7 +57,7 @@ def clear_leftovers(folder: Path, salvage: Callable[[Path], None] = lambda lefto
             if not _may_be_abandoned(path):
                 continue
             if not path.is_symlink() and (path / _LOCK).exists():
-                with FileLock(path / _LOCK, timeout=0):
+                with locked(path / _LOCK, wait_seconds=0):
                     salvage(path)
             erase(path)
 
