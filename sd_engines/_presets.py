@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from ._disk import read_json, write_json
 from ._errors import EngineError, one_line
 from ._profiles import Profile, Range
+from ._scratch import locked
 from ._store import Store
 
 CUSTOM = "Custom"
@@ -103,7 +102,7 @@ def remove_preset(store: Store, name: str) -> None:
 
 
 def _replace(store: Store, name: str, new: list[Preset]) -> None:
-    with store.writing(), FileLock(store.root / ".presets.lock"):
+    with store.writing(), locked(store.root / ".presets.lock"):
         kept = [preset for preset in _read(_file(store)) if _key(preset.name) != _key(name)]
         profiles = {preset.name: preset.profile.to_json() for preset in (*kept, *new)}
         write_json(_file(store), {"format": _FORMAT, "presets": profiles})

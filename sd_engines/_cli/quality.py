@@ -31,7 +31,7 @@ def quality_command(
     as_json: bool,
 ) -> int:
     hush_libraries()
-    with tempfile.TemporaryDirectory() as store:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as store:
         setup = Setup.parse(model, config, None, backend, precision, OFF, device, store)
         wish = Wish(prompt, size=size, steps=USUAL_STEPS, seed=0)
         wish.check(setup.source)

@@ -65,7 +65,7 @@ def as_safetensors(file: Path) -> Iterator[Path]:
     if weights.are_mapped and file.suffix == ".safetensors" and encodable(str(file)) == str(file):
         yield file
         return
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="sd-engines-", ignore_cleanup_errors=True) as folder:
         wanted = weights.only(lambda name: not name.startswith("model_ema."))
         save_file(dict(wanted), path := Path(folder, "model.safetensors"), dict(weights.metadata) or None)
         yield path

@@ -61,10 +61,16 @@ class Place:
     def weights_in(self, folder: Path) -> Weights | None:
         if self.repository is None:
             return open_folder(folder)
+        fault = None
         for patterns in forms_of_weights("" if folder == self.path else f"{folder.name}/"):
             self.repository.fetch(patterns)
-            if (weights := open_folder(folder)) is not None:
-                return weights
+            try:
+                if (weights := open_folder(folder)) is not None:
+                    return weights
+            except EngineError as error:  # it may be half of a later form, whose download broke off
+                fault = error
+        if fault:
+            raise fault
         return None
 
     def downloaded(self, folders: Iterable[str], also: Sequence[str]) -> "Place":

@@ -92,3 +92,10 @@ def test_a_model_that_has_no_engines_is_named_and_not_fetched(fetched):
         with pytest.raises(EngineError, match="FluxTransformer2DModel, which has no engines"):
             read_model(source)
     assert fetched() == []
+
+
+def test_a_download_that_broke_off_is_taken_up(fetched):
+    models.shared().save_pretrained(Path("hub", COMMITS[None]), max_shard_size="200KB", variant="fp16")
+    cache = shutil.copytree(Path("hub", COMMITS[None]), Path("cache", COMMITS[None]))
+    max(cache.glob("*.safetensors")).unlink()
+    assert torch.equal(read_model("someone/model").weights["out.2.bias"], models.shared().conv_out.bias)

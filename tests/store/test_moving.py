@@ -1,5 +1,6 @@
 """A store or a checkpoint moves."""
 
+import gc
 import shutil
 import sys
 
@@ -59,6 +60,7 @@ def test_an_overwritten_checkpoint_takes_the_shared_engine_and_never_the_baked(s
     assert_runs(unet := sd_engines.load_unet(checkpoint, store=store.root))
     assert served_by(unet) == baked.id
     del unet
+    gc.collect()  # Windows writes to no file that is mapped
     models.save_checkpoint(other, checkpoint)
     assert_runs(unet := sd_engines.load_unet(checkpoint, store=store.root), reference=other)
     assert served_by(unet) == shared.id
