@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import torch
 from packaging.version import Version
@@ -29,6 +30,8 @@ _OUT_OF_MEMORY = (
     "allocation failed",
     "8007000e",
 )
+_ARENA_REGION_BYTES = 2**30
+"""Gaps join only within a region, and pages that are never touched take no memory."""
 _ERRORS_ONLY = 3
 _FATAL_ONLY = 4
 # Left out are the TensorRT kernels that older GPUs would get, which scale the scores in fp16.
@@ -52,7 +55,6 @@ class Provider:
         options.enable_cpu_mem_arena = self.kind == "cpu"
         if self.kind == "cpu":
             options.enable_mem_reuse = False  # it would hold a block until its shape comes round again
-            _register_shared_arena()
             options.add_session_config_entry("session.use_env_allocators", "1")
             options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         if self.log_folder:
@@ -111,7 +113,7 @@ def open_provider(device: torch.device) -> Provider:
         if _NAMES["directml"] in listed:
             with contextlib.suppress(EngineError):  # Windows without a usable GPU
                 return _proven(Provider("directml", device))
-        return Provider("cpu", device)
+        return _with_shared_arena(Provider("cpu", device))
     if device.type != "cuda" or torch.version.hip:
         raise EngineError(
             f"The model is on another device ({device}) than a CPU or an NVIDIA GPU, where engines run. "
@@ -152,12 +154,16 @@ def open_probe(provider: Provider) -> onnxruntime.InferenceSession:
     return provider.open_session(probe.SerializeToString(), provider.session_options())
 
 
-@functools.cache
-def _register_shared_arena() -> None:
+def _with_shared_arena(provider: Provider) -> Provider:
     """Our sessions run in turn, so one scratch arena does for all. Only a session that asks gets it."""
     arena, default = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    growth = onnxruntime.OrtArenaCfg({"initial_growth_chunk_size_bytes": _ARENA_REGION_BYTES})
     with contextlib.suppress(RuntimeError):  # another library has registered one, which serves as well
-        onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", arena, 0, default), None)
+        onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", arena, 0, default), growth)
+    # An arena never gives back its first region, and grows by that size only once it has been shrunk.
+    with runtime_errors("start"):
+        open_probe(provider).run(None, {"x": np.zeros(1, np.float32)}, _shrinking("cpu:0"))
+    return provider
 
 
 def _is_before(release: str) -> bool:
@@ -172,8 +178,13 @@ def _proven(provider: Provider) -> Provider:
 
 def shrink_arena(session: onnxruntime.InferenceSession, io: onnxruntime.IOBinding, place: str) -> None:
     """An arena shrinks only as a run ends. This run is stopped before its first kernel."""
-    options = onnxruntime.RunOptions()
-    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", place)
+    options = _shrinking(place)
     options.terminate, options.log_severity_level = True, _FATAL_ONLY
     with contextlib.suppress(RuntimeError):
         session.run_with_iobinding(io, options)
+
+
+def _shrinking(place: str) -> onnxruntime.RunOptions:
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", place)
+    return options
