@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Every submodule is private and may change.
 """
 
+import os as _os
 from pathlib import Path as _Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from .hosts._diffusers.pipeline import accelerate, restore
 
 __all__ = ["EngineError", "accelerate", "load_unet", "restore"]
+
+# ONNX Runtime reports its use to Microsoft unless it finds this as it is imported.
+_os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # A checkout keeps `ui` and the back ends beside this package; a wheel has them inside it.
 if not (_Path(__file__).parent / "ort_backend").is_dir():
