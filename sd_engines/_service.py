@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -19,6 +20,7 @@ from ._store import Store
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
+_jobs: "weakref.WeakSet[Job[Any]]" = weakref.WeakSet()
 
 
 class Service(Protocol):
@@ -70,6 +72,7 @@ class Job(Generic[_T]):
         self._started = time.monotonic()
         self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
         self._thread.start()
+        _jobs.add(self)
 
     @property
     def elapsed_seconds(self) -> float:
@@ -82,6 +85,15 @@ class Job(Generic[_T]):
             # It cannot leave the host's queue, and will stop before doing anything when its turn comes.
             self.outcome = Cancelled()
         return self.outcome is not None
+
+    @staticmethod
+    def end_all() -> None:
+        """A thread that is still in a runtime's own code as Python exits would abort the process."""
+        for job in (jobs := list(_jobs)):
+            job.progress.cancel()
+        for job in jobs:
+            while job._thread.is_alive():
+                job._thread.join(1)  # a second Ctrl-C ends this, on Windows too
 
     def _run(self, work: Callable[[Progress], _T]) -> None:
         try:

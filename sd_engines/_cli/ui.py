@@ -14,6 +14,7 @@ from .._extras import require_extra
 from .._generate.narration import hush_libraries
 from .._generate.service import PipelineService
 from .._generate.studio import Setup, Studio
+from .._service import Job
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +36,10 @@ def ui_command(host: str, port: int | None, as_json: bool, **flags: Any) -> int:
     service = PipelineService(Studio(setup))
     with serve(service, f"[{address}]" if address.version == 6 else str(address), port) as url:
         print(json.dumps({"url": url}) if as_json else f"Open {url} in a browser. Ctrl-C stops.", flush=True)
-        _wait_for_ctrl_c()
+        try:
+            _wait_for_ctrl_c()
+        finally:
+            Job.end_all()
     return 0
 
 

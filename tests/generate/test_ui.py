@@ -2,10 +2,13 @@
 
 import io
 import socket
+import time
 
 import pytest
 
 from sd_engines._cli import main
+from sd_engines._errors import Cancelled
+from sd_engines._service import Job
 from tests.browser import Tab, open_page
 from tests.generate.drawn import by_diffusers, pixels
 from tests.pipelines import small
@@ -72,3 +75,20 @@ def test_a_user_generates_downloads_exports_and_deletes(folder, store, engine_ru
     flags = ("--port", port, "--store", store.root, "--device", "cpu", "--backend", "ort")
     assert main(["ui", *map(str, (folder, *flags))]) == 130
     socket.create_server(("127.0.0.1", port)).close()  # it has let go of the port
+
+
+def test_ctrl_c_waits_for_a_job_to_stop(run, monkeypatch):
+    jobs = []
+
+    def work(progress):
+        while True:
+            progress.report(0.5, "Denoising")
+            time.sleep(0.2)
+
+    def interrupt():
+        jobs.append(Job("picture", None, work))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("sd_engines._cli.ui._wait_for_ctrl_c", interrupt)
+    assert "Interrupted" in run(command="ui", status=130)
+    assert isinstance(jobs[0].outcome, Cancelled)
