@@ -54,14 +54,14 @@ class Schedule:
         chosen: set[str] = set()
         for pattern in self.blocks:
             matches = _matching(pattern.removeprefix("!"), blocks)
-            if not matches and not pattern.startswith("!"):
+            if not matches and pattern not in Schedule.blocks:  # those are for two kinds of model
                 raise EngineError(
                     f"The step cache's pattern {pattern!r} fits no block. "
                     f"Use names from {blocks[0]} to {blocks[-1]}."
                 )
             chosen = chosen - matches if pattern.startswith("!") else chosen | matches
         if not chosen:
-            raise EngineError("The step cache's patterns leave no block to reuse. Take out fewer.")
+            raise EngineError('The step cache has no block to reuse. Start with "*", and take out fewer.')
         is_cached = [False, *(block in chosen for block in blocks), False]
         return tuple(place for place in range(1, len(is_cached)) if is_cached[place] != is_cached[place - 1])
 
@@ -107,6 +107,8 @@ def parse_schedule(setting: Setting) -> Schedule | None:
                 return from_json(file.read(_LARGEST_FILE_BYTES))
         except OSError as error:
             raise EngineError(f"Cannot read {setting}: {error.strerror}. Check its permissions.") from error
+        except EngineError as error:
+            raise EngineError(f"Cannot use {setting}. {error}") from error
     raise EngineError(
         f"There is no step cache {setting!r}. Use {', '.join([OFF, *BUILT_IN])}, or a schedule's JSON file."
     )
@@ -138,7 +140,8 @@ def _from_fields(data: Mapping[str, object]) -> Schedule:
             raise EngineError(f"The schedule has {value!r} for {name}. Give a list.")
         return value
 
-    gaps = [data["every"]] if isinstance(data.get("every"), int) else listed("every") or [None]
+    gaps = data.get("every", Schedule.every)
+    gaps = gaps if isinstance(gaps, list | tuple) and gaps else [gaps]
     every = tuple(number("every", gap, 1) for gap in gaps)
     first, last = number("first", data.get("first", 1), 1), number("last", data.get("last", 0), 0)
     also = tuple(number("also", step, 0) for step in listed("also"))

@@ -64,7 +64,9 @@ def test_a_schedule_may_be_a_mapping_a_text_or_a_file(tmp_path):
         ({"also": [1.5]}, "whole number"),
         ({"blocks": "middle_block"}, "Give a list"),
         ({"blocks": ["mid"]}, "'mid' fits no block. Use names from input_blocks.1 to output_blocks.11"),
-        ({"blocks": ["*", "!*"]}, "leave no block"),
+        ({"blocks": ["*", "!*"]}, "no block to reuse"),
+        ({"blocks": ["*", "!output_block.-1"]}, "'!output_block.-1' fits no block"),
+        ({"every": 2.5}, "has 2.5 for every. Give a whole number"),
     ],
 )
 def test_a_mistake_is_explained(setting, message):

@@ -32,7 +32,7 @@ class Snapshot:
         self.model: Model | None = None
         self.obstacle: str | None = None
         try:
-            self.model = _read(component, module, family, lora_scale)
+            self.model = read_live(component, module, family, lora_scale)
         except EngineError as error:
             self.obstacle = as_reason(error)
         # Added layers look like an unknown architecture, and the audit knows better what they are.
@@ -49,7 +49,7 @@ class Snapshot:
         return self._layers.changed() or bool(weights and (weights.changed() or weights.changed_quietly()))
 
 
-def _read(component: Any, module: torch.nn.Module, family: Family, lora_scale: float) -> Model:
+def read_live(component: Any, module: torch.nn.Module, family: Family, lora_scale: float) -> Model:
     tensors = loras.effective_tensors(module, lora_scale)
     if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors.values()):
         raise EngineError("Its weights are quantised.")

@@ -19,7 +19,7 @@ from .._report import Report, as_our_fault, as_reason
 from .arguments import given_arguments
 from .audit import PipelineAudit
 from .checking import Checking
-from .live import Snapshot
+from .live import Snapshot, read_live
 from .serving import Declined, Outdated, Serving
 from .team import Team
 
@@ -58,6 +58,13 @@ class Part:
                     if self._serving and not self.role.runs_every_step:
                         self._serving.end_job()
         return original(*args, **kwargs)
+
+    def blocks(self) -> Sequence[str]:
+        """Those that a step cache can stand in for."""
+        try:
+            return read_live(self._component, self.module, self._family, 1).architecture.blocks
+        except EngineError:  # its first call says why
+            return ()
 
     def release(self) -> None:
         with self._team.lock:

@@ -11,7 +11,7 @@ from ..._backends import backend_names
 from ..._errors import EngineError
 from ..._families import Family, families_of
 from ..._precision import Precision
-from ..._step_cache.schedule import OFF, Setting, parse_schedule
+from ..._step_cache.schedule import OFF, Schedule, Setting, parse_schedule
 from ..._store import Store
 from . import hook
 from .part import Part
@@ -39,7 +39,8 @@ def accelerate(
     `step_cache` and a quantised `precision` trade exactness for speed, in a UNet or SD3's transformer.
     """
     backend_names(backend)
-    team = Team(backend, Store(store), Precision.parse(precision), Sampling(pipe, parse_schedule(step_cache)))
+    schedule = parse_schedule(step_cache)
+    team = Team(backend, Store(store), Precision.parse(precision), Sampling(pipe, schedule))
     restore(pipe)
     for name, component in _components(pipe):
         families = _families(component)
@@ -47,6 +48,9 @@ def accelerate(
         if name in _RUN_EVERY_STEP and not families:
             kind = type(component).__name__
             _log.warning("SD Engines leaves the %s on PyTorch: there are no engines for a %s.", name, kind)
+    if schedule and schedule.blocks != Schedule.blocks:
+        for part in team.parts:
+            schedule.cut(part.blocks())  # refuses a pattern that fits none
     set_compilation_aside(pipe, {part.module for part in team.parts})
     for part in team.parts:
         hook.install(part)
