@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -72,3 +72,16 @@ def _patiently(action: Callable[[], _T]) -> _T:
             return action()
         time.sleep(pause)
     return action()
+
+
+@contextlib.contextmanager
+def passing_folder(folder: Path) -> Iterator[None]:
+    """Makes it and its parents, and takes back those that stay empty."""
+    new_folders = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for each in new_folders:
+            with contextlib.suppress(OSError):
+                each.rmdir()

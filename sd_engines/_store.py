@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import _disk
-from ._disk import move, move_over
+from ._disk import move, move_over, passing_folder
 from ._engine import ID_LENGTH, Engine, File, Unreadable
 from ._errors import EngineError, UnknownEngine, one_line
 from ._manifest import damaged, read_engine, write_manifest
@@ -132,19 +132,14 @@ class Store:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Makes the store's folder, takes it back if it stays empty, and explains a disk's errors."""
-        new_folders = [folder for folder in (self.root, *self.root.parents) if not os.path.lexists(folder)]
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            yield
+            with passing_folder(self.root):
+                yield
         except OSError as error:
             cause = error.strerror or one_line(error)
             raise Unwritable(
                 f"Cannot write to the engine store {self.root}: {cause}. {_remedy(error)}"
             ) from error
-        finally:
-            for folder in new_folders:
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
 
     def _move_in(self, engine: Engine) -> Engine:
         old, home = self.find(engine.id), self.root / engine.id

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from .._errors import EngineError, one_line
+from .._unet.yaml_format import parameterization_beside
 from .._weights.configs import Config, read_config
 from .._weights.lazy import Weights
 
@@ -17,7 +18,7 @@ _ENDS_IN_NOISE = "has a schedule that ends with no signal"
 
 
 def schedule_of_file(path: Path, weights: Weights) -> Schedule:
-    if "v_pred" in weights or _parameterization_beside(path) != "eps":
+    if "v_pred" in weights or parameterization_beside(path) != "eps":
         raise _cannot_sample(path, _PREDICTS_VELOCITY)
     if "ztsnr" in weights:
         raise _cannot_sample(path, _ENDS_IN_NOISE)
@@ -76,12 +77,6 @@ def _checked(path: Path, schedule: torch.Tensor) -> Schedule:
     if not values.all():
         raise _cannot_sample(path, _ENDS_IN_NOISE)
     return tuple(values.tolist())
-
-
-def _parameterization_beside(checkpoint: Path) -> object:
-    """A WebUI's `.yaml` of the same name. Reading the UNet has found it well formed."""
-    file = checkpoint.with_suffix(".yaml")
-    return read_config(file)["model"]["params"].get("parameterization", "eps") if file.exists() else "eps"
 
 
 def _cannot_sample(path: Path, cause: str) -> EngineError:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import warnings
 from dataclasses import replace
 
 import torch
@@ -45,6 +46,7 @@ def export_command(
     as_json: bool,
     **ranges: list[int] | None,
 ) -> int:
+    warnings.simplefilter("ignore", FutureWarning)  # the libraries' advice to programmers
     engines = Store(store)
     request = Request.parse(
         engines, preset, backend=backend, precision=precision, weights=weights, step_cache=step_cache
@@ -109,9 +111,11 @@ def _read(source: Place, parts: list[str] | None) -> list[Model]:
 
 
 def _encode_prompts(model: str) -> list[Conditioning]:
+    from .._generate.narration import hide_progress_bars
     from .._generate.source import Source
     from ..hosts._diffusers.prompts import encode_prompts
 
+    hide_progress_bars()
     try:
         pipe = Source.find(model).downloaded().load(torch.device("cpu"), torch.float32)
     except EngineError as error:

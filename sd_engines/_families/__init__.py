@@ -20,6 +20,10 @@ class Family(NamedTuple):
     part: str = ""
     """The submodule that the engine stands in for, if not the whole."""
 
+    def among(self, weights: Weights) -> Weights:
+        """Of the whole model's tensors, those that `read` takes."""
+        return weights.under(f"{self.part}.") if self.part else weights
+
     def read(self, weights: Weights, config: Config) -> Model:
         """Takes the tensors of its `part`, under the names that they have within that."""
         try:

@@ -6,6 +6,7 @@ import re
 import uuid
 from pathlib import Path
 
+from .._disk import passing_folder
 from .._errors import EngineError, one_line
 from .picture import Picture
 
@@ -22,11 +23,7 @@ class Destination:
         try:
             if path.suffix.lower() in _MEDIA_SUFFIXES and not path.is_dir():
                 self._name_files(path, count)
-            self._folder.mkdir(parents=True, exist_ok=True)
-            # Where Windows denies access, `tempfile` tries two billion names before it says so.
-            probe = self._folder / f".{uuid.uuid4().hex[:8]}.tmp"
-            probe.touch(exist_ok=False)
-            probe.unlink()
+            _try_writing_in(self._folder)
         except OSError as error:
             raise _unwritable(path, error) from error
 
@@ -40,6 +37,7 @@ class Destination:
         numbers = itertools.count(2)
         path = self._folder / f"{stem}{self._suffix}"
         try:
+            self._folder.mkdir(parents=True, exist_ok=True)
             while not _created(path, data):
                 path = self._folder / f"{stem}-{next(numbers)}{self._suffix}"
         except OSError as error:
@@ -57,6 +55,14 @@ class Destination:
         for file in map(path.with_stem, self._stems):
             if file.exists():
                 raise EngineError(f"{file} exists. Delete it, or give --out another name or a folder.")
+
+
+def _try_writing_in(folder: Path) -> None:
+    with passing_folder(folder):
+        # Where Windows denies access, `tempfile` tries two billion names before it says so.
+        probe = folder / f".{uuid.uuid4().hex[:8]}.tmp"
+        probe.touch(exist_ok=False)
+        probe.unlink()
 
 
 def _created(path: Path, data: bytes) -> bool:

@@ -59,7 +59,9 @@ def draw(pipe: Any, kind: Kind, order: Order, on_step: Callable[[int, int], None
             "that draws from text, not one for inpainting."
         ) from error
     if not np.isfinite(pixels).all():
-        raise EngineError("The picture came out as NaN. Use --precision bf16 or fp32, or a weaker LoRA.")
+        is_fp16 = pipe.dtype == torch.float16
+        remedy = "Use --precision bf16 or fp32" if is_fp16 else "Use another copy of the model"
+        raise EngineError(f"The picture came out as NaN. {remedy}, or a weaker LoRA.")
     return pixels
 
 

@@ -1,6 +1,7 @@
 """Has diffusers load a pipeline from a folder or from a single file. Neither reads a pickle."""
 
 import contextlib
+import math
 import re
 import tempfile
 from collections.abc import Iterator
@@ -13,8 +14,12 @@ import transformers
 from safetensors.torch import save_file
 
 from .._errors import EngineError
+from .._reading.soundness import require_sound_file, require_sound_folder
 from .._text import encodable
+from .._unet.yaml_format import parameterization_beside
 from .._weights.files import open_file
+from .._weights.folders import open_folder
+from .._weights.lazy import Weights
 from .kinds import Kind
 
 _SD3_T5 = "text_encoder_3"
@@ -23,22 +28,32 @@ _SCHEDULE_MARKS: dict[str, dict[str, object]] = {
     "ztsnr": {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"},
 }
 """Empty tensors by which a fine-tune says that it left its base model's schedule."""
+_PREDICTIONS = {"v": "v_prediction", "x0": "sample"}
+_VAE_STARTS = ("first_stage_model.", "vae.")
 
 
 def from_folder(folder: str, kind: Kind, dtype: torch.dtype) -> Any:
-    return getattr(diffusers, kind.pipelines[0]).from_pretrained(
+    require_sound_folder(Path(folder))
+    pipe = getattr(diffusers, kind.pipelines[0]).from_pretrained(
         folder,
         torch_dtype=dtype,
         use_safetensors=True,
         variant=_only_variant(Path(folder, kind.denoiser)),
         low_cpu_mem_usage=diffusers.utils.is_accelerate_available(),
     )
+    for name in (kind.denoiser, *kind.encoders, "vae"):
+        if getattr(pipe, name) is not None and (stored := open_folder(Path(folder, name))) is not None:
+            _require_enough(stored, pipe, name, folder)
+    return pipe
 
 
 def from_file(file: Path, config: str | None, kind: Kind, dtype: torch.dtype) -> Any:
-    """`config` is a pipeline's folder or hub name. It also gives the text encoders that the file lacks."""
-    names = set(open_file(file))
-    lacking = [name for name, start in kind.encoders.items() if not any(x.startswith(start) for x in names)]
+    """`config` is a pipeline's folder or hub name. It also gives the models that the file lacks."""
+    require_sound_file(file)
+    weights = open_file(file)
+    starts: dict[str, str | tuple[str, ...]] = {**kind.encoders, "vae": _VAE_STARTS}
+    stored = {name: _starting_with(start, weights) for name, start in starts.items()}
+    lacking = [name for name, part in stored.items() if not part]
     given: dict[str, object] = {}
     for name in lacking:
         if name == _SD3_T5 and not (config and any(Path(config, name).glob("*.safetensors"))):
@@ -49,12 +64,14 @@ def from_file(file: Path, config: str | None, kind: Kind, dtype: torch.dtype) ->
                 "that the file was trained from."
             )
         else:
-            given[name] = _text_encoder(config, name, dtype)
+            given[name] = _component(config, name, dtype)
     pipeline_class = getattr(diffusers, kind.pipelines[0])
     with as_safetensors(file) as path:
         pipe = pipeline_class.from_single_file(str(path), config=config, torch_dtype=dtype, **given)
-    for mark in names & _SCHEDULE_MARKS.keys():
-        pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, **_SCHEDULE_MARKS[mark])
+    for name in stored.keys() - lacking:
+        _require_enough(stored[name], pipe, name, file)
+    if changes := _schedule_changes(file, weights):
+        pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, **changes)
     return pipe
 
 
@@ -71,12 +88,31 @@ def as_safetensors(file: Path) -> Iterator[Path]:
         yield path
 
 
-def _text_encoder(pipeline: str, name: str, dtype: torch.dtype) -> object:
-    _, class_name = diffusers.DiffusionPipeline.load_config(pipeline)[name]
+def _component(pipeline: str, name: str, dtype: torch.dtype) -> object:
+    library, class_name = diffusers.DiffusionPipeline.load_config(pipeline)[name]
     variant = _only_variant(Path(pipeline, name))
-    return getattr(transformers, class_name).from_pretrained(
+    return getattr(diffusers if library == "diffusers" else transformers, class_name).from_pretrained(
         pipeline, subfolder=name, torch_dtype=dtype, use_safetensors=True, variant=variant
     )
+
+
+def _starting_with(start: str | tuple[str, ...], weights: Weights) -> Weights:
+    return weights.only(lambda name: name.startswith(start))
+
+
+def _require_enough(stored: Weights, pipe: Any, part: str, place: object) -> None:
+    """For the layers that no graph of ours has. Only values can be counted, as the library renames them."""
+    sizes = (math.prod(shape) for name, shape in stored.shapes.items() if not name.endswith("position_ids"))
+    if sum(sizes) < sum(parameter.numel() for parameter in getattr(pipe, part).parameters()):
+        raise EngineError(f"Tensors of the {part} are missing from {place}. Use a complete copy.")
+
+
+def _schedule_changes(file: Path, weights: Weights) -> dict[str, object]:
+    prediction = _PREDICTIONS.get(str(parameterization_beside(file)))
+    changes: dict[str, object] = {"prediction_type": prediction} if prediction else {}
+    for mark in _SCHEDULE_MARKS.keys() & set(weights):
+        changes |= _SCHEDULE_MARKS[mark]
+    return changes
 
 
 def _only_variant(folder: Path) -> str | None:

@@ -5,17 +5,33 @@ import logging
 import warnings
 from collections.abc import Iterator
 
+import diffusers
+import transformers
+
 from .._errors import Cancelled
 from .._progress import Progress
 from ..hosts._diffusers import part
 
 _EXPORTING = "SD Engines is exporting an engine for"
+_ABOUT_NOTHING = ("should be kept in float32: []", "No LoRA keys associated to")
 
 
 def hush_libraries() -> None:
     """Drops the advice that is meant for programmers. Warnings about a model or a prompt stay."""
     warnings.simplefilter("ignore", FutureWarning)
     logging.getLogger("transformers.utils.import_utils").setLevel(logging.ERROR)
+    for name in ("diffusers.models.modeling_utils", "diffusers.loaders.lora_base", "diffusers.loaders.peft"):
+        logging.getLogger(name).addFilter(_is_about_something)
+
+
+def hide_progress_bars() -> None:
+    """The libraries' own would write over ours."""
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+
+
+def _is_about_something(record: logging.LogRecord) -> bool:
+    return not any(words in record.getMessage() for words in _ABOUT_NOTHING)
 
 
 class Narration:

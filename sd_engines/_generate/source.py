@@ -13,6 +13,7 @@ import torch
 from .. import _shapes
 from .._errors import EngineError, one_line
 from .._machine import torch_memory_errors
+from .._reading.checkpoints import refuse_strangers
 from .._reading.hub import Repository
 from .._reading.places import local_path
 from .._text import encodable
@@ -95,10 +96,11 @@ def _place(text: str) -> str:
 
 
 def _kind_of_file(file: Path) -> Kind:
-    names = list(open_file(file))
+    weights = open_file(file)
     for kind in KINDS:
-        if any(kind.mark in name for name in names):
+        if any(kind.mark in name for name in weights):
             return kind
+    refuse_strangers(weights, str(file))
     raise EngineError(f"{file} is no checkpoint of {TITLES}. Give one of those; a LoRA goes after --lora.")
 
 
@@ -140,4 +142,6 @@ def _loading(subject: object, remedy: str) -> Iterator[None]:
     except EngineError:
         raise
     except Exception as error:  # a damaged model can make its libraries raise anything
+        if "out of meta tensor" in str(error):  # one that never got its values
+            raise EngineError(f"Tensors are missing from {subject}. Use a complete copy.") from error
         raise EngineError(f"Cannot load {subject} ({one_line(error)}). {remedy}") from error

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import diffusers
 import torch
-import transformers
 
 from .._backends import open_backends
 from .._engine import Role
@@ -24,7 +22,7 @@ from ..hosts._diffusers.pipeline import accelerate, parts_of, restore
 from ..hosts._report import Report
 from .drawing import Pixels, draw
 from .loras import Lora, fuse
-from .narration import Narration
+from .narration import Narration, hide_progress_bars
 from .order import Order
 from .picture import Picture
 from .source import Source
@@ -89,8 +87,7 @@ class Studio:
         """Of the latest picture, up to the end of its last step."""
         self._narration = Narration()
         source = setup.source.downloaded()  # under the hub's own progress bars
-        for library in (diffusers, transformers):
-            library.utils.logging.disable_progress_bar()  # they would write over ours
+        hide_progress_bars()
         with shown_progress() as progress:
             progress.report(0, f"Loading {source.name}")
             self.pipe = source.load(setup.device, setup.dtype)

@@ -60,8 +60,8 @@ def read_parts(source: str | os.PathLike[str] | Place, roles: Collection[Role]) 
     found = list(_parts_of_folder(place, roles) if place.is_folder else _parts_of_file(place, roles))
     if not found:
         raise EngineError(
-            f"{place} holds no {' or '.join(role.value for role in roles)} that has engines. Give the folder "
-            "of a diffusers pipeline: text encoders are read only from there."
+            f"{place} holds no {' or '.join(role.value for role in roles)} that has engines. "
+            "Give the folder of a whole diffusers pipeline."
         )
     found.sort(key=lambda model: list(roles).index(model.architecture.role))
     return [replace(model, name=place.name) for model in found]
@@ -98,10 +98,10 @@ def _configured(config: Config, weights: Weights | None) -> Model:
     """Of a VAE's halves, the decoder. Weights whose config names no known class may still be a UNet's."""
     families = families_in(config)
     if not families and (weights is None or not holds_a_unet(weights)):
-        kind = config.get("_class_name") or config.get("architectures") or "no model"
+        kind = config.get("_class_name") or config.get("architectures")
+        fault = f"is that of {kind}, which has no engines" if kind else "names no class of model"
         raise EngineError(
-            f"The config is that of {kind}, which has no engines. Give a pipeline's folder, or the "
-            "config.json of its UNet or transformer."
+            f"The config {fault}. Give a pipeline's folder, or the config.json of its UNet or transformer."
         )
     return _read((families or families_of(["UNet2DConditionModel"]))[-1], config, weights)
 
@@ -127,7 +127,7 @@ def _parts_of_file(place: Place, roles: Collection[Role]) -> Iterator[Model]:
 
 def _read(family: Family, config: Config, weights: Weights | None) -> Model:
     weights = outline(family.class_name, config) if weights is None else weights
-    return family.read(weights.under(f"{family.part}.") if family.part else weights, config)
+    return family.read(family.among(weights), config)
 
 
 def _no_weights(place: Place) -> EngineError:

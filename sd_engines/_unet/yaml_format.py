@@ -26,6 +26,14 @@ def hints_beside(checkpoint: Path) -> Hints | None:
         return _hints(options)
 
 
+def parameterization_beside(checkpoint: Path) -> object:
+    """What the model predicts: "eps", which is noise, or "v" or "x0"."""
+    if not os.path.isfile(path := checkpoint.with_suffix(".yaml")):
+        return "eps"
+    with _options_in(path):
+        return read_config(path)["model"]["params"].get("parameterization", "eps")
+
+
 def read_yaml(path: Path) -> Model:
     """The model that it describes, with no values."""
     with _options_in(path) as (section, options):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from tests import checkpoints, models
 from tests.pipelines import small
 
 QUICK = ("--prompt", small.PROMPT, "--steps", 2, "--seed", 5)
@@ -25,3 +26,12 @@ def assert_on_engines(result, expected=None):
     assert all(part["engines"] and not part["fallbacks"] for part in result["parts"].values())
     if expected is not None:
         assert small.distance(pixels(result["path"]), expected) < 1
+
+
+def single_file(pipe):
+    """An SD 1.x pipeline's tensors, as a checkpoint has them."""
+    text = {
+        f"cond_stage_model.transformer.text_model.{name.removeprefix('text_model.')}": x
+        for name, x in pipe.text_encoder.state_dict().items()
+    }
+    return models.checkpoint_tensors(pipe.unet) | checkpoints.vae(pipe.vae) | text

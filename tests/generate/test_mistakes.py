@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests import models
-from tests.generate.drawn import QUICK
+from tests.generate.drawn import QUICK, single_file
 from tests.pipelines import small
 from tests.pipelines.test_loras import lora
 
@@ -20,7 +20,7 @@ from tests.pipelines.test_loras import lora
 def refused(run):
     def refused(*arguments, **options):
         message = run(*arguments, status=2, **options)
-        assert not [*Path().glob("*.png"), *Path().glob("*.mp4")]
+        assert not [*Path().glob("*.png"), *Path().glob("*.mp4"), *Path().glob("new")]
         return message
 
     return refused
@@ -66,14 +66,13 @@ def test_what_depends_on_the_kind_of_model(refused, folder, video_folder):
     models.save_checkpoint(models.shared(), "unet.safetensors")
     assert "is LTX-Video" in refused("unet.safetensors", *QUICK, "--config", video_folder)
     assert "has no text_encoder" in refused("unet.safetensors", *QUICK)
-    assert "Give --config" in refused("unet.safetensors", *QUICK, "--config", folder)
 
 
 def test_a_folder_that_is_damaged_or_could_run_code(refused, folder):
     shutil.copytree(folder, "copy")
     weights = Path("copy/unet/diffusion_pytorch_model.safetensors")
     weights.write_bytes(weights.read_bytes()[:1000])
-    assert "Use a complete copy" in refused("copy", *QUICK)
+    assert "is cut short" in refused("copy", *QUICK)
     weights.unlink()
     torch.save(small.sd().unet.state_dict(), weights.with_suffix(".bin"))
     assert "as safetensors" in refused("copy", *QUICK)
@@ -83,6 +82,35 @@ def test_a_folder_that_is_damaged_or_could_run_code(refused, folder):
     assert "brings code of its own" in refused("copy", *QUICK)
     file.write_text(json.dumps(index | {"_class_name": "FluxPipeline"}))
     assert "is a FluxPipeline" in refused("copy", *QUICK)
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "words"),
+    [
+        ("unet", "conv_out.bias", "1 missing (conv_out.bias [4])"),
+        ("vae", "decoder.conv_out.bias", "conv_out.bias [3])"),
+        ("vae", "quant_conv.bias", "Tensors of the vae are missing"),
+        ("text_encoder", "text_model.final_layer_norm.bias", "final_layer_norm.bias [24])"),
+    ],
+)
+def test_a_tensor_that_is_missing_is_never_drawn_at_random(part, name, words, refused, folder):
+    (file,) = shutil.copytree(folder, Path("copy")).glob(f"{part}/*.safetensors")
+    tensors = load_file(folder / part / file.name)
+    del tensors[name]
+    save_file(tensors, file)
+    assert words in refused("copy", *QUICK, "--out", "new/folder")
+
+
+@pytest.mark.parametrize("start", ["model.diffusion_model.", "first_stage_model.", "cond_stage_model."])
+def test_nor_is_one_that_a_single_file_lacks(start, refused, folder):
+    tensors = single_file(small.sd())
+    del tensors[max(name for name in tensors if name.startswith(start) and name.endswith(".bias"))]
+    save_file(tensors, "model.safetensors")
+    assert "missing" in refused("model.safetensors", *QUICK, "--config", folder)
+
+
+def test_a_block_pattern_that_fits_nothing(refused, folder):
+    assert "'mid' fits no block" in refused(folder, *QUICK, "--step-cache", '{"blocks": ["mid"]}')
 
 
 def test_a_lora_for_another_model(refused, folder):

@@ -14,7 +14,7 @@ from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoi
 from safetensors.torch import save_file
 
 from tests import checkpoints, models
-from tests.generate.drawn import QUICK, assert_on_engines, by_diffusers
+from tests.generate.drawn import QUICK, assert_on_engines, by_diffusers, single_file
 from tests.pipelines import small
 
 
@@ -24,11 +24,7 @@ from tests.pipelines import small
 def test_a_single_file_gives_all_the_weights(file, save, run, folder):
     shutil.copytree(folder, "configs", ignore=shutil.ignore_patterns("*.safetensors"))
     pipe = small.sd(unet=models.build(seed=1, sample_size=8))
-    text = {
-        f"cond_stage_model.transformer.text_model.{name.removeprefix('text_model.')}": x
-        for name, x in pipe.text_encoder.state_dict().items()
-    }
-    save_file(models.checkpoint_tensors(pipe.unet) | checkpoints.vae(pipe.vae) | text, file)
+    save(single_file(pipe), file)
     (result,) = run(file, "--config", "configs", *QUICK, "--json")["results"]
     assert_on_engines(result, by_diffusers(pipe))
     assert "Model: tuned," in result["parameters"]
@@ -41,6 +37,18 @@ def test_a_file_that_is_marked_for_v_prediction(run, folder):
     pipe.scheduler = EulerDiscreteScheduler(
         prediction_type="v_prediction", rescale_betas_zero_snr=True, timestep_spacing="trailing"
     )
+    (result,) = run("v.safetensors", "--config", folder, *QUICK, "--json")["results"]
+    assert_on_engines(result, by_diffusers(pipe))
+
+
+def test_a_bare_unet_whose_yaml_says_that_it_predicts_v(run, folder):
+    pipe = small.sd()
+    models.save_checkpoint(pipe.unet, "v.safetensors")
+    unet = {"params": {"num_heads": pipe.unet.config.attention_head_dim}}
+    Path("v.yaml").write_text(
+        json.dumps({"model": {"params": {"parameterization": "v", "unet_config": unet}}})
+    )
+    pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, prediction_type="v_prediction")
     (result,) = run("v.safetensors", "--config", folder, *QUICK, "--json")["results"]
     assert_on_engines(result, by_diffusers(pipe))
 
