@@ -53,8 +53,8 @@ def verdict(entry: Engine | Unreadable) -> str:
     if entry.stale:
         return f"It is stale and never loaded: {entry.stale}. Rebuild it, or export it again."
     if (check := entry.check) is None:
-        reason = f": {entry.unchecked_reason}" if entry.unchecked_reason else ""
-        return f"It has not been compared with PyTorch yet{reason}. That happens at its first use."
+        reason = f" ({entry.unchecked_reason.rstrip('.')})" if entry.unchecked_reason else ""
+        return f"It has not been compared with PyTorch yet{reason}. It will be at its first use."
     if not check.passed:
         limit = "" if check.error_limit is None else f" against a limit of {check.error_limit:.1e}"
         return (

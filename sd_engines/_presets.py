@@ -126,7 +126,7 @@ def _read(file: Path) -> list[Preset]:
                         raise ValueError("its name is not printable")
                     presets.append(Preset(name, Profile.from_json(profile)))
             case _:
-                raise ValueError('it needs the keys "format" and "presets"')
+                raise ValueError('it needs the keys "format", a whole number, and "presets", an object')
     except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, ValueError, RecursionError, EngineError) as error:

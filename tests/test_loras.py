@@ -343,7 +343,7 @@ def test_kohyas_metadata_tells_the_family_where_shapes_cannot(unet, tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (None, "Cannot read the config"),
+        (None, "Cannot read .*adapter_config.json"),
         ({"peft_type": "ADALORA"}, "of the kind ADALORA"),
         ({"lora_alpha": 1, "init_lora_weights": "pissa_niter_4"}, "changes the base model"),
         ({"lora_alpha": 1, "alpha_pattern": {"(": 1}}, "no usable lora_alpha"),

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ from .arguments import make_parser
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
+_UNREAD = 141
 _MODULES = {"list": "engines", "remove": "engines"}
 """Every other command has a module of its own name."""
 
@@ -20,13 +22,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may lie outside the terminal's encoding
     try:
-        return _command(arguments.pop("command"))(**arguments)
+        status = _command(arguments.pop("command"))(**arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `head`. Python would flush, and fail, once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _UNREAD
     except EngineError as error:
         print(f"sd-engines: {error}", file=sys.stderr)
         return _USER_ERROR
     except KeyboardInterrupt:
         print("sd-engines: Interrupted.", file=sys.stderr)
         return _INTERRUPTED
+    return status
 
 
 def _command(name: str) -> Callable[..., int]:

@@ -40,7 +40,7 @@ def _export(export: argparse.ArgumentParser) -> None:
         "--parts",
         type=_names,
         metavar="NAME,...",
-        help="all, or some of denoiser, text-encoder, vae-encoder and vae-decoder "
+        help="all, or some of denoiser, controlnet, text-encoder, vae-encoder and vae-decoder "
         "(default: the denoiser; for video, all)",
     )
     weights = export.add_mutually_exclusive_group()

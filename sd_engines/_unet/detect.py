@@ -101,7 +101,7 @@ class _Walk:
         if heads < 1 or self.channels % heads:
             raise EngineError(
                 f"Cannot tell how the {self.channels} channels of {name} divide into attention heads. "
-                "Put the model's .yaml config beside the checkpoint, or load its diffusers folder."
+                "Give their number in a .yaml config beside the checkpoint, or load its diffusers folder."
             )
         return heads
 

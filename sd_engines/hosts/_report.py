@@ -65,7 +65,8 @@ class Report:
 def as_reason(error: EngineError) -> str:
     """An error's sentences, fit to follow "because"."""
     text = str(error).rstrip(".")
-    return text[0].lower() + text[1:] if text[1:2].islower() else text
+    is_a_name = not text.partition(" ")[0][1:].islower()
+    return text if is_a_name and not text.startswith("A ") else text[0].lower() + text[1:]
 
 
 def as_our_fault(error: Exception) -> str:
