@@ -24,6 +24,7 @@ ENVIRONMENT = {
     "GRADIO_ANALYTICS_ENABLED": "False",
     "HF_HUB_OFFLINE": "1",
     "OMP_WAIT_POLICY": "PASSIVE",  # On few cores, PyTorch's idle threads would spin in the engine's way.
+    "PYTHONPATH": "",  # The WebUI must find this package as an extension, and in no other way.
     "PYTHONUNBUFFERED": "1",
 }
 

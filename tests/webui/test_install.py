@@ -26,15 +26,17 @@ def test_install_from_url_restart_export_generate(installation, tmp_path):
     data_dir, before = installation.prepare(tmp_path / "data"), packages(installation)
     (data_dir / "extensions" / "sd-engines").unlink()
 
-    with Server(installation, data_dir) as server, open_page(server.url) as page:
+    # A WebUI that is given an address to listen on, even loopback, installs nothing without this flag.
+    fresh = Server(installation, data_dir, "--enable-insecure-extension-access")
+    with fresh as server, open_page(server.url) as page:
         assert WebUI(server).request("GET", ENGINES).status_code == 404
         for title in ("Extensions", "Install from URL"):
             page.get_by_role("button", name=title, exact=True).click()
         page.get_by_label("URL for extension's git repository").fill(CHECKOUT.as_uri())
         page.get_by_role("button", name="Install", exact=True).click()
-        result = page.locator("#extension_install_result").first.filter(has_text=re.compile(r"\w"))
+        outcome = re.compile("Installed into|Error")  # until then, it shows the time that has passed
+        result = page.locator("#extension_install_result").first.filter(has_text=outcome)
         assert "Installed into" in result.inner_text(timeout=1000 * START_TIMEOUT_S), server.log
-    assert packages(installation) == before
 
     with Server(installation, data_dir) as server, open_page(server.url) as page:
         webui, tab = WebUI(server), Tab(page)
@@ -44,3 +46,5 @@ def test_install_from_url_restart_export_generate(installation, tmp_path):
         (engine,) = webui.engines()
         assert engine["check"]["passed"]
         assert_ran_on(*generate_and_compare(webui, job(width=256, height=256)), engine)
+        assert "Traceback" not in server.log
+    assert packages(installation) == before
