@@ -10,6 +10,7 @@ SD1 = "sd1.safetensors"
 # Shares `sd1.yaml`. Only between checkpoints with one config file does the WebUI swap weights in place.
 SD1_SAME_CONFIG = "sd1.ckpt"
 SD1_IN_SUBFOLDER = "folder/sd1-other.safetensors"
+SD1_WHOLE = "sd1-whole.safetensors"
 SD1_INPAINTING = "sd1-inpainting.safetensors"
 SD1_PIX2PIX = "sd1-pix2pix.safetensors"
 SD2_V_PREDICTION = "sd2-v.safetensors"

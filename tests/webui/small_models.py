@@ -23,6 +23,7 @@ from safetensors.torch import save_file
 
 WIDTH = 32  # The least that a group norm of 32 groups accepts.
 CLIP_WIDTH = 48
+CLIP_HEAD_WIDTH = 64  # The real one's.
 OPEN_CLIP_ARCH = "ViT-S-32-alt"  # The smallest text encoder that open_clip knows by name.
 OPEN_CLIP_WIDTH = 256
 SIZE_EMBEDDING_WIDTH = 8
@@ -52,10 +53,10 @@ def random_weights(config, prefix, seed):
     return {f"{prefix}.{name}": random_like(name, parameter.shape) for name, parameter in parameters}
 
 
-def write_clip(folder):
+def write_clip(folder, width=CLIP_WIDTH, heads=2):
     """A CLIP text model for `from_pretrained`, with the real vocabulary, which open_clip ships."""
     config = transformers.CLIPTextConfig(
-        hidden_size=CLIP_WIDTH, intermediate_size=CLIP_WIDTH, num_hidden_layers=2, num_attention_heads=2
+        hidden_size=width, intermediate_size=width, num_hidden_layers=2, num_attention_heads=heads
     )
     transformers.CLIPTextModel(config).save_pretrained(folder)
     tokenizer = open_clip.tokenizer.SimpleTokenizer()
@@ -116,6 +117,14 @@ def sd1(clip, in_channels=4, **params):
     text_encoder = component("ldm.modules.encoders.modules.FrozenCLIPEmbedder", version=str(clip))
     layout = {"in_channels": in_channels, "context_dim": CLIP_WIDTH, "num_heads": 8}
     return latent_diffusion(text_encoder, layout, **params)
+
+
+def sd1_whole(clip):
+    """With every kind of layer that the real VAE has, which a dump for Burn asks for."""
+    model = sd1(clip)
+    model["params"]["unet_config"]["params"]["context_dim"] = CLIP_HEAD_WIDTH
+    model["params"]["first_stage_config"]["params"]["ddconfig"].update(num_res_blocks=2, attn_type="vanilla")
+    return model
 
 
 def sd1_inpainting(clip):
@@ -256,8 +265,9 @@ def main(webui_dir, out_dir):
     repositories = ("stable-diffusion-stability-ai", "generative-models")
     sys.path += [str(webui_dir / "repositories" / name) for name in repositories]
     sys.path.append(str(webui_dir))
-    clip = out_dir / "clip"
+    clip, one_head_clip = out_dir / "clip", out_dir / "one-head-clip"
     write_clip(clip)
+    write_clip(one_head_clip, CLIP_HEAD_WIDTH, heads=1)
     checkpoints = {
         "sd1.safetensors": sd1(clip),
         "sd1.ckpt": sd1(clip),
@@ -267,6 +277,7 @@ def main(webui_dir, out_dir):
         "sd2-v.safetensors": sd2_v_prediction(),
         "sdxl.safetensors": sdxl(clip),
         "sdxl-refiner.safetensors": sdxl_refiner(),
+        "sd1-whole.safetensors": sd1_whole(one_head_clip),
     }
     for seed, (name, model) in enumerate(checkpoints.items(), start=1):
         write_checkpoint(out_dir / "Stable-diffusion" / name, model, seed)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.browser import Tab, open_page
-from tests.webui.jobs import SD1
+from tests.webui.jobs import SD1, SD1_WHOLE, SDXL
 
 pytestmark = pytest.mark.webui
 
@@ -45,3 +45,22 @@ def test_cancel_export_generate_delete(webui):
         tab.wait_for("message", "Deleted")
     assert engine["id"] not in webui.stored_folders()
     assert webui.call("GET", "/sdapi/v1/options")["sd_unet"] == "Automatic"
+
+
+def test_burn_dump_takes_the_selected_checkpoint(webui):
+    dumps = webui.store.with_name("Engines-burn")
+    with open_page(webui.server.url) as page:
+        tab = Tab(page)
+        tab.open()
+        tab.unfold("Burn dump")
+        for checkpoint, answer in (
+            (SDXL, "runs only SD 1.x"),
+            (SD1_WHOLE, "Dumped"),
+            (SD1_WHOLE, "not empty"),
+        ):
+            webui.load(checkpoint)
+            tab.part("dump").click()
+            tab.wait_for("dumped", answer)
+    (tree,) = dumps.iterdir()
+    assert tree.name.startswith("sd1-whole-")
+    assert {path.name for path in tree.iterdir() if path.is_dir()} == {"autoencoder", "clip", "unet"}
