@@ -36,7 +36,7 @@ def assert_all_differ(*results):
 
 def assert_ran_on(result, *engines):
     assert (result.engines, result.fallback) == ({engine["id"] for engine in engines}, None)
-    assert result.counts is None or result.counts["unet"]
+    assert result.counts is None or bool(result.counts["unet"]) == bool(engines)
 
 
 def assert_fell_back(result, reason):

@@ -46,8 +46,8 @@ def inject():
 
 
 def add_route(_demo, app):
-    inject()
     app.add_api_route("/counts", lambda: dict(counts))
+    inject()  # last, since it fails in a WebUI that has no runtime
 
 
 script_callbacks.on_app_started(add_route)
