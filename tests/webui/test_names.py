@@ -1,6 +1,7 @@
 """Odd names stay text in the real page, and come back whole from the WebUI's own parser."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from sd_engines._store import Store
 from tests.browser import Tab, open_page
 from tests.names import ODD_NAME, SHOWN_NAME
 from tests.webui.checks import assert_ran_on, generate_and_compare
-from tests.webui.jobs import SD1, SMALL_PROFILE, job, trick
+from tests.webui.jobs import LORA, SD1, SMALL_PROFILE, job, trick, with_loras
 
 pytestmark = pytest.mark.webui
 
@@ -30,6 +31,21 @@ def test_a_checkpoints_name_on_the_page_and_in_the_setting(webui):
         assert not page.locator("[onerror][src=x]").count()
         tab.part("delete").click()
         tab.wait_for("message", f"Deleted engine {engine['id']}")
+
+
+def test_a_rebuild_tells_a_checkpoints_name_from_its_loras(webui):
+    store, lora = Store(webui.store), f"{LORA}:0.7"
+    engine = webui.export(SD1, profile=SMALL_PROFILE, weights="baked", loras=f"<lora:{lora}>")
+    store.update(replace(store.get(engine["id"]), baked_from=f"{ODD_NAME} <lora:{lora}>"))
+    (webui.store / engine["id"] / "model.onnx").write_bytes(b"")
+
+    with open_page(webui.server.url) as page:
+        tab = Tab(page)
+        tab.open()
+        tab.part("rebuild").click()
+        tab.wait_for("rebuilt", re.compile("Rebuilt|LoRAs"))
+        assert f"Rebuilt Custom for SD 1.x with {SHOWN_NAME}" in tab.part("rebuilt").inner_text()
+    assert_ran_on(*generate_and_compare(webui, job(prompt=with_loras(lora))), engine)
 
 
 def test_the_webui_parses_a_reason_back_from_the_picture(webui, engine):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -214,7 +215,8 @@ def _none_yet(*_: object) -> Reference:
 
 
 def _tags_in(text: str) -> str:
-    return text[text.index("<") :] if "<" in text else ""
+    """The LoRAs after a checkpoint's name, which may have angle brackets of its own."""
+    return "".join(re.findall(r"<(?:lora|lyco):[^>]+>", text))
 
 
 def _activate(loras: str) -> tuple[str, list[str]]:
