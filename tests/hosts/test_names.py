@@ -69,6 +69,12 @@ def test_its_label_can_be_listed_and_chosen(host, reference, service):
         assert job.extra_generation_params == {"Engine": engine.id}
 
 
+def test_a_rebuild_does_not_take_it_for_a_lora(host, reference, service):
+    host.load(reference, ODD_NAME)
+    engine = service.export(Request.parse(service.store, profile=SMALL, weights="baked"), Progress())
+    assert service.rebuild(engine.id, Progress()).id == engine.id
+
+
 def test_a_store_in_a_folder_of_that_name(host, adapter, service, actions, monkeypatch):
     monkeypatch.setattr(Store, "find", lambda *_: None)  # not every file system would take it
     monkeypatch.setattr(adapter.store, "root", adapter.store.root / ODD_NAME)
