@@ -46,5 +46,5 @@ def test_install_from_url_restart_export_generate(installation, tmp_path):
         (engine,) = webui.engines()
         assert engine["check"]["passed"]
         assert_ran_on(*generate_and_compare(webui, job(width=256, height=256)), engine)
-        assert "Traceback" not in server.log
+        assert "*** Error" not in server.log  # as the WebUI reports a script or a callback that fails
     assert packages(installation) == before

@@ -8,7 +8,7 @@ import pytest
 
 from sd_engines._store import Store
 from tests.browser import Tab, open_page
-from tests.names import ODD_NAME, SHOWN_NAME
+from tests.names import ODD_NAME, PRINTABLE_NAME, SHOWN_NAME
 from tests.webui.checks import assert_ran_on, generate_and_compare
 from tests.webui.jobs import LORA, SD1, SMALL_PROFILE, job, trick, with_loras
 
@@ -44,7 +44,7 @@ def test_a_rebuild_tells_a_checkpoints_name_from_its_loras(webui):
         tab.open()
         tab.part("rebuild").click()
         tab.wait_for("rebuilt", re.compile("Rebuilt|LoRAs"))
-        assert f"Rebuilt Custom for SD 1.x with {SHOWN_NAME}" in tab.part("rebuilt").inner_text()
+        assert f"Rebuilt Custom for SD 1.x with {PRINTABLE_NAME}" in tab.part("rebuilt").inner_text()
     assert_ran_on(*generate_and_compare(webui, job(prompt=with_loras(lora))), engine)
 
 

@@ -20,7 +20,9 @@ def count(owner, name, key):
 
 
 def is_new(encoded):
-    was_seen, encoded.was_seen = hasattr(encoded, "was_seen"), True
+    mark = f"seen_by_{id(counts)}"  # after "Reload UI", the earlier copy of this script sees it first
+    was_seen = hasattr(encoded, mark)
+    setattr(encoded, mark, True)
     return "hints reused" if was_seen else "hints encoded"
 
 
