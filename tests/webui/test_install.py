@@ -31,7 +31,7 @@ def test_install_from_url_restart_export_generate(installation, tmp_path):
     with fresh as server, open_page(server.url) as page:
         assert WebUI(server).request("GET", ENGINES).status_code == 404
         for title in ("Extensions", "Install from URL"):
-            page.get_by_role("button", name=title, exact=True).click()
+            page.locator(".tab-nav").get_by_text(title, exact=True).first.click()
         page.get_by_label("URL for extension's git repository").fill(CHECKOUT.as_uri())
         page.get_by_role("button", name="Install", exact=True).click()
         outcome = re.compile("Installed into|Error")  # until then, it shows the time that has passed

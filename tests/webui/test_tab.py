@@ -58,9 +58,10 @@ def test_burn_dump_takes_the_selected_checkpoint(webui):
             (SD1_WHOLE, "Dumped"),
             (SD1_WHOLE, "not empty"),
         ):
-            webui.load(checkpoint)
+            webui.set_options(sd_model_checkpoint=checkpoint)  # the dump reads its file, loaded or not
             tab.part("dump").click()
             tab.wait_for("dumped", answer)
+    webui.load(SD1)
     (tree,) = dumps.iterdir()
     assert tree.name.startswith("sd1-whole-")
     assert {path.name for path in tree.iterdir() if path.is_dir()} == {"autoencoder", "clip", "unet"}
