@@ -69,8 +69,8 @@ class Schedule:
 BUILT_IN = {
     each.name: each
     for each in (
-        Schedule(every=(2,), first=2, last=1, name="balanced"),
-        Schedule(every=(2, 2, 2, 3), first=2, last=1, name="fast"),
+        Schedule(every=(2,), last=1, name="balanced"),
+        Schedule(every=(2, 2, 2, 2, 2, 3), last=1, name="fast"),
     )
 }
 

@@ -19,7 +19,7 @@ def export(adapter, unet, service):
 
 @pytest.fixture
 def generate(host, reference):
-    """The infotext's fields, and the last step's error."""
+    """The infotext's fields, and the error of the second step, which a cache reuses."""
 
     def generate(job=None, steps=6):
         (latent, _, context, y), _ = models.example(reference)
@@ -27,7 +27,7 @@ def generate(host, reference):
             (latent + 0.1 * step, torch.full([2], 900.0 - 100 * step), context, y) for step in range(steps)
         ]
         job, results = host.sample(calls, job=job, total=steps)
-        return job.extra_generation_params, models.error(results[-2], reference(*calls[-2][:3]).sample)
+        return job.extra_generation_params, models.error(results[1], reference(*calls[1][:3]).sample)
 
     return generate
 
@@ -41,7 +41,7 @@ def test_the_first_job_cuts_a_twin_of_the_users_engine(export, generate, host, s
         fields, error = generate()
         (twin,) = (engine for engine in service.store.engines() if engine.id != plain.id)
         assert fields == {"Engine": twin.id, "Step cache": "balanced"}
-        assert reused == [(0, False), (1, False), (2, True), (3, False), (4, True), (5, False)]
+        assert reused == [(0, False), (1, True), (2, False), (3, True), (4, False), (5, False)]
         assert error > 1e-3
     host.opts.sd_engines_step_cache = "off"
     fields, error = generate()

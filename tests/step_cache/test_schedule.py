@@ -12,17 +12,8 @@ SD15 = ARCHITECTURES["sd15"].blocks
 def test_steps_follow_the_rule():
     schedule = parse_schedule({"every": 3, "first": 2, "last": 1, "also": [5]})
     assert [step for step in range(12) if schedule.computes(step, 12)] == [0, 1, 4, 5, 7, 10, 11]
-    assert [step for step in range(20) if BUILT_IN["fast"].computes(step, 20)] == [
-        0,
-        1,
-        3,
-        5,
-        7,
-        10,
-        13,
-        16,
-        19,
-    ]
+    fast = [step for step in range(20) if BUILT_IN["fast"].computes(step, 20)]
+    assert fast == [0, 2, 4, 6, 8, 10, 13, 16, 19]
 
 
 @pytest.mark.parametrize(
