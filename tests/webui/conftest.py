@@ -3,10 +3,12 @@
 SD_WEBUI_DIR             the WebUI's folder; this extension's `install.py` must have run in it
 SD_WEBUI_PYTHON          its Python, if that is not in its `venv` folder
 SD_WEBUI_CONTROLNET_DIR  for AUTOMATIC1111: a checkout of sd-webui-controlnet, or the ControlNet tests skip
+SD_WEBUI_EXTENSIONS_DIR  a folder with checkouts of other extensions, or the tests that need them skip
 SD_WEBUI_A1111_DIR       for Forge and reForge: an AUTOMATIC1111 with a `venv`, to write the test models once
 """
 
 import os
+from contextlib import contextmanager
 
 import pytest
 
@@ -37,10 +39,29 @@ def only_on(installation):
 
 
 @pytest.fixture(scope="session")
-def shared_webui(installation, tmp_path_factory):
-    data_dir = installation.prepare(tmp_path_factory.mktemp("webui"), controlnet=True)
-    with Server(installation, data_dir) as server:
-        yield WebUI(server)
+def start_webui(installation, tmp_path_factory):
+    """Gives a context manager that runs a WebUI with ControlNet and the extensions that it is given by name.
+
+    A module whose tests need such extensions overrides `shared_webui` with one that uses this.
+    """
+
+    @contextmanager
+    def start_webui(*extensions):
+        for name in extensions:
+            if not installation.has_extension(name):
+                pytest.skip(f"SD_WEBUI_EXTENSIONS_DIR does not name a folder with {name}")
+        data_dir = tmp_path_factory.mktemp("webui")
+        installation.prepare(data_dir, controlnet=True, extensions=extensions)
+        with Server(installation, data_dir) as server:
+            yield WebUI(server)
+
+    return start_webui
+
+
+@pytest.fixture(scope="session")
+def shared_webui(start_webui):
+    with start_webui() as webui:
+        yield webui
 
 
 @pytest.fixture

@@ -45,6 +45,7 @@ class Installation:
     webui_dir: Path
     python: Path
     controlnet_dir: Path | None
+    extensions_dir: Path | None
 
     @property
     def host(self):
@@ -56,11 +57,16 @@ class Installation:
     def from_environment(cls):
         webui_dir = Path(os.environ["SD_WEBUI_DIR"]).resolve()
         controlnet_dir = os.environ.get("SD_WEBUI_CONTROLNET_DIR")
+        extensions_dir = os.environ.get("SD_WEBUI_EXTENSIONS_DIR")
         return cls(
             webui_dir,
             Path(os.environ.get("SD_WEBUI_PYTHON", venv_python(webui_dir))).absolute(),
             Path(controlnet_dir).resolve() if controlnet_dir else None,
+            Path(extensions_dir).resolve() if extensions_dir else None,
         )
+
+    def has_extension(self, name):
+        return bool(self.extensions_dir and (self.extensions_dir / name).is_dir())
 
     def small_models(self):
         """The folder of test models, made once for each version of the script that writes them."""
@@ -75,13 +81,17 @@ class Installation:
                 (folder / "complete").touch()
         return folder
 
-    def prepare(self, data_dir, *, controlnet=False):
-        """Fill an empty `--data-dir` with the test models, the settings and this checkout as an extension."""
+    def prepare(self, data_dir, *, controlnet=False, extensions=()):
+        """Fill an empty `--data-dir` with the test models, the settings and this checkout as an extension.
+
+        `extensions` names other people's extensions to install, by their folders in `extensions_dir`.
+        """
         links = {f"models/{path.name}": path for path in self.small_models().iterdir() if path.is_dir()}
         links["extensions/sd-engines"] = CHECKOUT
         links["extensions/tests"] = Path(__file__).with_name("extension")
         if controlnet and self.controlnet_dir and self.host == "a1111":
             links["extensions/sd-webui-controlnet"] = self.controlnet_dir
+        links |= {f"extensions/{name}": self.extensions_dir / name for name in extensions}
         for name, target in links.items():
             (data_dir / name).parent.mkdir(parents=True, exist_ok=True)
             (data_dir / name).symlink_to(target, target_is_directory=True)
