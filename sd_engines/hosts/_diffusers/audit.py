@@ -52,10 +52,6 @@ class PipelineAudit(Audit):
         config = live_config(self._component)
         if config.get("encoder_hid_dim_type") == "ip_image_proj":
             raise Fallback("engines do not reproduce IP-Adapter")
-        if config.get("time_cond_proj_dim"):
-            raise Fallback(
-                "engines do not reproduce the guidance embedding of an LCM UNet (time_cond_proj_dim)"
-            )
         self.check(module)
 
     def check_code(self, module: torch.nn.Module, review: CodeReview) -> None:

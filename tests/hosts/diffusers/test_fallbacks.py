@@ -231,7 +231,6 @@ def test_engines_take_over_again_once_the_change_is_undone(accelerate, warned):
             {},
             "center_input_sample",
         ),
-        (lambda: small.sd(unet=models.build(sample_size=8, time_cond_proj_dim=8)), {}, "cond_proj"),
         (lambda: small.sd(diffusers.StableDiffusionPAGPipeline), {"pag_scale": 3}, "PAG"),
         (
             small.sd3,
