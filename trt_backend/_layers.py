@@ -92,6 +92,14 @@ class TrtLayers(Layers):
         )
         return self.reshape(self._fused_attention(query, key, value, channels // heads, "LBHW"), -1, channels)
 
+    def attend_projected(
+        self, query: Value, key: Value, value: Value, batch: Value, heads: int, channels: int
+    ) -> Value:
+        query, key, value = (
+            self.reshape(x, -1, batch, heads, channels // heads) for x in (query, key, value)
+        )
+        return self.reshape(self._fused_attention(query, key, value, channels // heads, "LBHW"), -1, channels)
+
     def attention(self, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:
         query, key, value = (self.reshape(x, 0, 0, heads, head_width) for x in (query, key, value))
         return self.reshape(self._fused_attention(query, key, value, head_width, "BLHW"), 0, 0, -1)

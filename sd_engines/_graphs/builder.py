@@ -99,7 +99,7 @@ class GraphBuilder:
 
         if self.opset > _OPSET and op_type == "Split":
             attributes["num_outputs"] = count
-        if self.opset > _OPSET and op_type == "ReduceMean":
+        if self.opset > _OPSET and op_type.startswith("Reduce"):
             inputs += (self.ints(*attributes.pop("axes")),)
         name = f"{op_type}_{len(self._nodes)}"
         outputs = ["" if index in unused else f"{name}:{index}" for index in range(count)]

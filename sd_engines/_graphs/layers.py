@@ -20,6 +20,8 @@ AxisOrder = Literal["NCHW", "NHWC"]
 
 class Layers:
     axis_order: AxisOrder = "NCHW"
+    wrapped_axes = ""
+    """The axes, out of "HW", on which convolutions pad with the image's opposite edge, for tiling."""
 
     def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision) -> None:
         self.graph = GraphBuilder()
@@ -115,6 +117,13 @@ class Layers:
             graph.op("Reshape", self.linear(f"{name}.{projection}", x), per_image)
             for projection, x in (("to_q", tokens), ("to_k", source), ("to_v", source))
         )
+        return self.tokens(self.attention(query, key, value, heads, channels // heads), channels)
+
+    def attend_projected(
+        self, query: Value, key: Value, value: Value, batch: Value, heads: int, channels: int
+    ) -> Value:
+        """Does the rest of `attend`, on tokens that are projected already."""
+        query, key, value = (self.reshape(x, batch, -1, channels) for x in (query, key, value))
         return self.tokens(self.attention(query, key, value, heads, channels // heads), channels)
 
     def attention(self, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:

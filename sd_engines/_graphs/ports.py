@@ -51,8 +51,8 @@ class Axis(NamedTuple):
         return math.ceil(sizes[self.size] / (1 << self.halvings)) * self.factor - self.less
 
     def size_at(self, length: int) -> int:
-        """Returns the size at which an axis with no halvings has this length."""
-        return (length + self.less) // self.factor
+        """Returns the largest size at which the axis has this length."""
+        return (length + self.less) // self.factor << self.halvings
 
 
 @functools.cache

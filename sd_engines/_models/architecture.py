@@ -25,6 +25,9 @@ from .limits import Limits
 TensorShapes = Iterator[tuple[str, Shape]]
 DrawInputs = Callable[[Examples, CallShape], Mapping[str, torch.Tensor]]
 
+LAYERWISE = "layerwise"
+"""The graph option of an engine that has a graph for each separable layer, and none for the whole model."""
+
 
 class Role(str, enum.Enum):
     """What a model does in a pipeline."""
@@ -57,6 +60,8 @@ class GraphSpec(NamedTuple):
 
     A stage's first input is the call's first input, and its outputs are the tensors that later stages read.
     """
+    layer: str | None = None
+    """The one of the `separable_layers` that the graph computes, in a layerwise engine."""
 
 
 class Architecture(ABC):
@@ -110,6 +115,20 @@ class Architecture(ABC):
         for option in options:
             call = call.with_options([option], self.options[option](draw, shape))
         return call
+
+    def eager_module(
+        self, weights: Mapping[str, torch.Tensor], upsampling: Upsampling
+    ) -> torch.nn.Module | None:
+        """Builds the model with its options in plain PyTorch, if the bridge's module does not apply them.
+
+        Its `forward` takes a call, a dtype and, for a layerwise engine, a function that runs each layer.
+        """
+        return None
+
+    @property
+    def separable_layers(self) -> Sequence[str]:
+        """The layers that have graphs of their own under the option `LAYERWISE`."""
+        return ()
 
     def require_options(self, options: Options) -> None:
         if unknown := [option for option in options if option not in self.options]:

@@ -15,6 +15,9 @@ from .call import ModelCall, Outputs
 _A = TypeVar("_A")
 _M = TypeVar("_M", bound=torch.nn.Module)
 
+Encode = Callable[[Callable[[torch.Tensor], torch.Tensor], torch.Tensor, torch.Tensor], torch.Tensor]
+"""Takes an encoder, a control image and a tensor of the wanted type and device. It may cache the result."""
+
 
 class Translation(NamedTuple):
     """A pipeline's call to its module, as an engine takes it."""
@@ -40,6 +43,10 @@ class Bridge(ABC, Generic[_A]):
     @abstractmethod
     def run_module(self, module: Any, call: Any, dtype: torch.dtype) -> Outputs:
         """Runs the module in `dtype` on one of the architecture's examples, with that call's options."""
+
+    def with_hints_encoded(self, module: Any, arguments: dict[str, Any], encode: Encode) -> dict[str, Any]:
+        """Returns a ControlNet's arguments for `translate`, after the part that PyTorch computes."""
+        return arguments
 
     @property
     def has_own_code(self) -> bool:

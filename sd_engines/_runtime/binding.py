@@ -12,13 +12,14 @@ from .._base.precision import Precision
 from .._base.profiles import CallShape
 from .._base.progress import Progress
 from .._models.architecture import Upsampling
+from .._models.call import Options
 from .._models.model import Model
 from .._store.engine import Engine, WeightMode
 from .._store.store import is_intact
 from .backends import Backend, Runner, open_backends
 from .parking import Parking
 from .quantisation.conditioning import PromptEncoder
-from .reference import Reference, library_module, library_reference, reference_dtype
+from .reference import Reference, eager_reference, library_module, library_reference, reference_dtype
 from .self_check import Unchecked, compare
 from .staleness import as_seen_on
 
@@ -143,6 +144,16 @@ class Binding:
         backend = self.backends.get(engine.recipe.backend)
         return as_seen_on(engine, backend, self.device) if backend else engine
 
+    def reference(self, precision: Precision, options: Options = ()) -> Reference:
+        """Returns what an engine with these graph options is compared with."""
+        eager = self.eager_reference(precision) if options else None
+        return eager or self.reference_for(self.model, self.device, precision)
+
+    def eager_reference(self, precision: Precision) -> Reference | None:
+        with torch_memory_errors():
+            dtype = reference_dtype(self.device, precision)
+            return eager_reference(self.model, self.device, dtype, self.upsampling)
+
     def checked(self, engine: Engine, shape: CallShape, progress: Progress) -> Engine:
         """Returns the engine with a fresh self-check, or with the reason why there is none."""
         precision = engine.recipe.precision
@@ -150,7 +161,7 @@ class Binding:
         try:
             check = compare(
                 lambda: self.runner(engine),
-                lambda: self.reference_for(self.model, self.device, precision),
+                lambda: self.reference(precision, engine.recipe.options),
                 lambda: self.pause(shape),
                 self.model.architecture.example_with(engine.recipe.options, shape, self.device),
                 precision,

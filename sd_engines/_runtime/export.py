@@ -3,7 +3,6 @@
 import contextlib
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -44,9 +43,9 @@ def export(
     recipes = candidates(binding, request)
     shape = _shape_to_check(binding.model.architecture, recipes[0].profile, check_at)
 
-    def reference_for(*arguments: Any) -> Reference:
+    def reference_for(_model: Model, _device: torch.device, precision: Precision) -> Reference:
         binding.release_vram()
-        return binding.reference_for(*arguments)
+        return binding.reference(precision, request.options)
 
     quantiser = Quantiser(binding.model, binding.device, reference_for, binding.encode_prompts)
     while True:

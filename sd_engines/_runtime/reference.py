@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._base.errors import EngineError, one_line
 from .._base.precision import Precision
-from .._models.architecture import Architecture
+from .._models.architecture import Architecture, Upsampling
 from .._models.call import ModelCall, Outputs
 from .._models.model import Model
 from .._weights.lazy import Weights
@@ -40,13 +40,29 @@ def reference_dtype(device: torch.device, precision: Precision) -> torch.dtype:
 
 def library_module(model: Model, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
     """Builds diffusers' or transformers' module, which shares the tensors that need no conversion."""
-    converted = Weights(model.weights.shapes, lambda name: model.weights[name].to(device, dtype))
+    converted = _converted(model, device, dtype)
     try:
         return model.architecture.bridge.build_module(converted).eval().requires_grad_(False)
     except ImportError as error:
         raise EngineError(
             f"A library does not import ({one_line(error)}).", remedy="Install it again."
         ) from error
+
+
+def eager_reference(
+    model: Model, device: torch.device, dtype: torch.dtype, upsampling: Upsampling
+) -> Reference | None:
+    """Returns the architecture's own module in plain PyTorch, if it has one."""
+    module = model.architecture.eager_module(_converted(model, device, dtype), upsampling)
+    if module is None:
+        return None
+    return Reference(
+        "PyTorch", module, dtype, lambda call: module(call, dtype), lambda call: module(call, torch.float32)
+    )
+
+
+def _converted(model: Model, device: torch.device, dtype: torch.dtype) -> Weights:
+    return Weights(model.weights.shapes, lambda name: model.weights[name].to(device, dtype))
 
 
 def library_reference(architecture: Architecture, module: torch.nn.Module) -> Reference:

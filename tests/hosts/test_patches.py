@@ -36,7 +36,8 @@ class ToyHost(LiveModule):
 
     def audit(self):
         self.audits += 1
-        return Patches(frozenset(self.patches), lambda: self.module.film) if self.patches else None
+        patches = Patches(extend=lambda call, _: call.with_options(self.patches, self.module.film))
+        return patches if self.patches else None
 
     def watch_layers(self):
         return LayerWatch(self.module, [self.patches])

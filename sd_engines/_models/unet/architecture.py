@@ -1,9 +1,12 @@
 """What a UNet or a ControlNet is, apart from the values of its weights."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+
+import torch
 
 from ..._base.profiles import Bounds, CallShape
 from ..._graphs.builder import Graph
@@ -11,14 +14,18 @@ from ..._graphs.guidance import DISTINCT
 from ..._graphs.layers import Layers
 from ..._graphs.ports import Sizes
 from ..._weights.lazy import Weights
-from ..architecture import GraphSpec, Role, TensorShapes, affine
+from ..architecture import DrawInputs, GraphSpec, Role, TensorShapes, Upsampling, affine
 from ..call import Examples
 from ..denoiser import Denoiser, DenoiserCall
 from ..limits import Limits
-from .blocks import Block, Downsample, Layer, ResBlock, Transformer, Upsample
+from .blocks import Block, CrossAttention, Downsample, Layer, ResBlock, Transformer, Upsample
 from .bridge import UNetBridge
+from .cross_attention import TOKEN_AXES
 from .diffusers_format import checkpoint_names, from_diffusers
+from .eager import EagerUNet
 from .graph import write_unet
+from .layerwise import write_layer
+from .options import options_of
 
 _AREA_FACTORS = {Downsample: 0.25, Upsample: 4.0}
 _KINDS_OF_INPUT = {4: "", 5: " depth", 8: " pix2pix", 9: " inpainting"}
@@ -26,12 +33,17 @@ _KINDS_OF_INPUT = {4: "", 5: " depth", 8: " pix2pix", 9: " inpainting"}
 
 class _Limits(Limits):
     def sizes(self, shape: CallShape) -> dict[str, int]:
-        return super().sizes(shape) | {DISTINCT: shape.unet_batch}
+        return super().sizes(shape) | {DISTINCT: shape.unet_batch} | _token_axes("opt")
 
     def corners(self, bounds: Bounds) -> list[Sizes]:
         """Adds the count of distinct rows. Any batch may be one of guidance pairs, and the optimal one is."""
         *smaller, largest = super().corners(bounds)
-        return [*({**sizes, DISTINCT: math.ceil(sizes["batch"] / 2)} for sizes in smaller), largest]
+        smallest, optimal = ({**sizes, DISTINCT: math.ceil(sizes["batch"] / 2)} for sizes in smaller)
+        return [smallest | _token_axes("min"), optimal, {**largest, **_token_axes("max")}]
+
+
+def _token_axes(corner: str) -> dict[str, int]:
+    return {axis: getattr(lengths, corner) for axis, lengths in TOKEN_AXES.items()}
 
 
 @dataclass(frozen=True)
@@ -62,7 +74,18 @@ class UNetArchitecture(Denoiser):
         return weights, from_diffusers(self, weights)
 
     def write(self, layers: Layers, spec: GraphSpec) -> Graph:
-        return write_unet(self, layers, spec.upsampling, spec.stage or self.whole)
+        return write_layer(self, layers, spec) if spec.layer else write_unet(self, layers, spec)
+
+    @property
+    def options(self) -> Mapping[str, DrawInputs]:
+        return options_of(self)
+
+    @cached_property
+    def separable_layers(self) -> Sequence[str]:
+        return () if self.is_controlnet else [layer.name for layer in self.layers]
+
+    def eager_module(self, weights: Mapping[str, torch.Tensor], upsampling: Upsampling) -> EagerUNet | None:
+        return None if self.is_controlnet else EagerUNet(self, weights, upsampling)
 
     @cached_property
     def limits(self) -> Limits:
@@ -123,6 +146,32 @@ class UNetArchitecture(Denoiser):
     @cached_property
     def levels(self) -> int:
         return 1 + sum(isinstance(layer, Downsample) for layer in self.layers)
+
+    @cached_property
+    def layer_levels(self) -> Mapping[str, int]:
+        """The level of each layer's input, by the layer's name. Level 0 has the latent's size."""
+        levels, level = {}, 0
+        for layer in self.layers:
+            levels[layer.name] = level
+            level += isinstance(layer, Downsample) - isinstance(layer, Upsample)
+        return levels
+
+    @cached_property
+    def cross_attentions(self) -> tuple[CrossAttention, ...]:
+        """Every cross-attention, in the order in which they run."""
+        return tuple(
+            CrossAttention(
+                f"{each.name}.transformer_blocks.{index}.attn2", each.channels, self.layer_levels[each.name]
+            )
+            for each in self.transformers
+            for index in range(each.depth)
+        )
+
+    @cached_property
+    def backbones(self) -> tuple[tuple[int, int], ...]:
+        """The channels and level of the tensor that each output block joins with a skip tensor."""
+        pairs = itertools.pairwise((self.middle, *self.decoder))
+        return tuple((before[-1].channels, self.layer_levels[block[0].name]) for before, block in pairs)
 
     @cached_property
     def transformers(self) -> tuple[Transformer, ...]:

@@ -1,7 +1,12 @@
 """The layers that a UNet's blocks are made of, and the settings that its tensors' shapes do not show."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..._base.profiles import CallShape
+from ..call import ModelCall
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,24 @@ class Upsample:
 
 Layer = ResBlock | Transformer | Downsample | Upsample
 Block = tuple[Layer, ...]
+
+
+class CrossAttention(NamedTuple):
+    name: str
+    channels: int
+    level: int
+
+
+def level_size(call: ModelCall | CallShape, level: int) -> tuple[int, int]:
+    """Returns the height and width of the tensors on a level. Each level halves them, and rounds up."""
+    shape = call if isinstance(call, CallShape) else call.shape
+    return math.ceil(shape.latent_height / 2**level), math.ceil(shape.latent_width / 2**level)
+
+
+def level_axes(level: int) -> tuple[str, str]:
+    """Returns the names that those two axes have in a graph."""
+    suffix = f"_{level}" if level else ""
+    return f"height{suffix}", f"width{suffix}"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..._base.errors import EngineError
-from ..bridge import Bridge, Translation, on_meta_device, with_weights
+from ..bridge import Bridge, Encode, Translation, on_meta_device, with_weights
 from ..call import Outputs, require
 from ..denoiser import DenoiserCall
 from .diffusers_format import checkpoint_names, config_for
@@ -48,6 +48,12 @@ class UNetBridge(Bridge["UNetArchitecture"]):
             extras["down_block_additional_residuals"] = call.control[:-1]
             extras["mid_block_additional_residual"] = call.control[-1]
         return tuple(module(*arguments, **extras))
+
+    def with_hints_encoded(self, module: Any, arguments: dict[str, Any], encode: Encode) -> dict[str, Any]:
+        hint = in_its_channel_order(module, arguments["controlnet_cond"])
+        return arguments | {
+            "controlnet_cond": encode(module.controlnet_cond_embedding, hint, arguments["sample"])
+        }
 
     def translate(
         self,

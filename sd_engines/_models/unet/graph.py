@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from ..._base.precision import Precision
 from ..._graphs.builder import Axes, Graph, Value
 from ..._graphs.guidance import DISTINCT, SOURCE_ROWS
 from ..._graphs.layers import Layers
-from ..architecture import Upsampling
-from .blocks import Block, Downsample, ResBlock, Transformer, Upsample
+from ..._graphs.tiling import wrapped_axes
+from ..architecture import GraphSpec, Upsampling
+from . import freeu
+from .blocks import Block, Downsample, ResBlock, Transformer, Upsample, level_axes
+from .cross_attention import CrossAttentionWriter
 
 if TYPE_CHECKING:
     from .architecture import UNetArchitecture
@@ -18,23 +22,87 @@ if TYPE_CHECKING:
 _Outputs = dict[str, tuple[Value, Axes]]
 
 
-def write_unet(
-    architecture: UNetArchitecture, layers: Layers, upsampling: Upsampling, positions: range
-) -> Graph:
-    writer = _UNet(architecture, layers, upsampling)
+def write_unet(architecture: UNetArchitecture, layers: Layers, spec: GraphSpec) -> Graph:
+    layers.wrapped_axes = wrapped_axes(spec.options)
+    writer, positions = _UNet(architecture, layers, spec), spec.stage or architecture.whole
     writer.announce_shared_inputs(positions)
     outputs = writer.residuals() if architecture.is_controlnet else writer.stage(positions)
     return layers.graph.finish(outputs, layers.precision)
 
 
-class _UNet:
-    """Writes a UNet. Position 0 is the first convolution, and a skip joins blocks that mirror each other."""
+class LayerWriter(ABC):
+    """Writes the layers that a UNet's blocks are made of."""
 
-    def __init__(self, architecture: UNetArchitecture, layers: Layers, upsampling: Upsampling) -> None:
+    batch: Value
+
+    def __init__(self, architecture: UNetArchitecture, layers: Layers) -> None:
         self.architecture = architecture
         self.nn = layers
         self.graph = layers.graph
-        self.upsampling = upsampling
+
+    @property
+    @abstractmethod
+    def time(self) -> Value:
+        """The embedding of the timestep and the label, after the SiLU that every ResBlock applies to it."""
+
+    @functools.cached_property
+    def context(self) -> Value:
+        width = self.architecture.context_width
+        return self.nn.tokens(self.nn.input("context", "batch", "context_length", width), width)
+
+    def res_block(self, block: ResBlock, x: Value, rows: Value = "") -> Value:
+        """Writes a residual block. If `x` has only some rows of the batch, `rows` has their indices."""
+        nn, name = self.nn, block.name
+        h = nn.conv(f"{name}.in_layers.2", self.norm_and_silu(f"{name}.in_layers.0", x))
+        shift = nn.linear(f"{name}.emb_layers.1", self.time)
+        if rows:
+            shift = self.graph.op("Gather", shift, rows)
+        h = nn.conv(f"{name}.out_layers.3", self.norm_and_silu(f"{name}.out_layers.0", h, shift))
+        return nn.add(h, x if block.in_channels == block.channels else nn.conv(f"{name}.skip_connection", x))
+
+    def norm_and_silu(self, name: str, x: Value, shift: Value = "") -> Value:
+        architecture = self.architecture
+        return self.nn.group_norm_silu(name, x, architecture.norm_groups, architecture.norm_eps, shift)
+
+    def transformer(self, transformer: Transformer, x: Value, rows: Value) -> Value:
+        """Writes a transformer. `x` has `rows` rows, which the batch repeats, and the result has all."""
+        nn, name, heads = self.nn, transformer.name, transformer.heads
+        pixels = nn.image_as("NHWC", nn.group_norm(f"{name}.norm", x, self.architecture.norm_groups, 1e-6))
+        tokens = nn.linear(f"{name}.proj_in", nn.tokens(pixels, transformer.channels))
+        for block in (f"{name}.transformer_blocks.{index}" for index in range(transformer.depth)):
+            h = nn.layer_norm(f"{block}.norm1", tokens)
+            h = self.attention(f"{block}.attn1", heads, h, h, rows)
+            tokens, h = nn.add_and_layer_norm(f"{block}.norm2", tokens, h)
+            if rows != self.batch:
+                # An index input has the batch's own length. TensorRT cannot bound a product of two lengths.
+                sources = self.graph.indices(SOURCE_ROWS, ["batch"])
+                tokens, h = (
+                    nn.gather_tokens(each, rows, sources, transformer.channels) for each in (tokens, h)
+                )
+                x, rows = self.graph.op("Gather", x, sources), self.batch
+                pixels = nn.image_as("NHWC", x)
+            h = self.cross_attention(f"{block}.attn2", heads, h)
+            tokens, h = nn.add_and_layer_norm(f"{block}.norm3", tokens, h)
+            tokens = nn.add(tokens, nn.linear(f"{block}.ff.net.2", nn.geglu(f"{block}.ff.net.0.proj", h)))
+        pixels = nn.pixels(nn.linear(f"{name}.proj_out", tokens), pixels, transformer.channels)
+        return nn.add(x, nn.image_from("NHWC", pixels))
+
+    def attention(self, name: str, heads: int, x: Value, source: Value, rows: Value) -> Value:
+        return self.nn.linear(f"{name}.to_out.0", self.nn.attend(name, x, source, rows, heads))
+
+    def cross_attention(self, name: str, heads: int, x: Value) -> Value:
+        return self.attention(name, heads, x, self.context, self.batch)
+
+
+class _UNet(LayerWriter):
+    """Writes a UNet. Position 0 is the first convolution, and a skip joins blocks that mirror each other."""
+
+    def __init__(self, architecture: UNetArchitecture, layers: Layers, spec: GraphSpec) -> None:
+        super().__init__(architecture, layers)
+        self.upsampling = spec.upsampling
+        self.terms = CrossAttentionWriter(architecture, layers, spec.options)
+        version = freeu.version_in(spec.options)
+        self.freeu = freeu.FreeUWriter(architecture, layers, version) if version else None
         self.blocks = ((), *architecture.encoder, architecture.middle, *architecture.decoder)
         self.middle = len(architecture.encoder) + 1
         self.results: dict[int, Value] = {}
@@ -94,7 +162,11 @@ class _UNet:
     def decode(self, position: int) -> Value:
         before, skip = position - 1, self.mirror(position)
         x = self.controlled(before) if before == self.middle else self.result(before)
-        x = self.nn.concat(x, self.controlled(skip), (self.channels(before), self.channels(skip)))
+        skipped = self.controlled(skip)
+        if self.freeu:
+            x = self.freeu.amplified(before - self.middle, x)
+            skipped = self.freeu.filtered(before - self.middle, skipped, self.channels(skip))
+        x = self.nn.concat(x, skipped, (self.channels(before), self.channels(skip)))
         return self.block(self.blocks[position], x, next_skip=skip - 1)
 
     def result(self, position: int) -> Value:
@@ -116,8 +188,7 @@ class _UNet:
         """Returns the axes of a block's result. An output block's has the size of the next skip tensor."""
         site = position if position <= self.middle else max(0, self.mirror(position) - 1)
         _, level = self.architecture.residuals[site]
-        suffix = f"_{level}" if level else ""
-        names = {"N": "batch", "H": f"height{suffix}", "W": f"width{suffix}"}
+        names = dict(zip("NHW", ("batch", *level_axes(level)), strict=True))
         return [names.get(axis) or self.channels(position) for axis in self.nn.axis_order]
 
     def optional(self, kind: str, index: int, site: int) -> Value:
@@ -135,11 +206,6 @@ class _UNet:
             label = nn.input("y", "batch", self.architecture.label_width)
             time = nn.add(time, self.mlp("label_emb.0", label))
         return nn.silu(time)
-
-    @functools.cached_property
-    def context(self) -> Value:
-        width = self.architecture.context_width
-        return self.nn.tokens(self.nn.input("context", "batch", "context_length", width), width)
 
     def mlp(self, name: str, x: Value) -> Value:
         return self.nn.linear(f"{name}.2", self.nn.silu(self.nn.linear(f"{name}.0", x)))
@@ -168,42 +234,7 @@ class _UNet:
             case other:
                 return self.block(other, x)
 
-    def res_block(self, block: ResBlock, x: Value, rows: Value = "") -> Value:
-        """Writes a residual block. If `x` has only some rows of the batch, `rows` has their indices."""
-        nn, name = self.nn, block.name
-        h = nn.conv(f"{name}.in_layers.2", self.norm_and_silu(f"{name}.in_layers.0", x))
-        shift = nn.linear(f"{name}.emb_layers.1", self.time)
-        if rows:
-            shift = self.graph.op("Gather", shift, rows)
-        h = nn.conv(f"{name}.out_layers.3", self.norm_and_silu(f"{name}.out_layers.0", h, shift))
-        return nn.add(h, x if block.in_channels == block.channels else nn.conv(f"{name}.skip_connection", x))
-
-    def norm_and_silu(self, name: str, x: Value, shift: Value = "") -> Value:
-        architecture = self.architecture
-        return self.nn.group_norm_silu(name, x, architecture.norm_groups, architecture.norm_eps, shift)
-
-    def transformer(self, transformer: Transformer, x: Value, rows: Value) -> Value:
-        """Writes a transformer. `x` has `rows` rows, which the batch repeats, and the result has all."""
-        nn, name, heads = self.nn, transformer.name, transformer.heads
-        pixels = nn.image_as("NHWC", nn.group_norm(f"{name}.norm", x, self.architecture.norm_groups, 1e-6))
-        tokens = nn.linear(f"{name}.proj_in", nn.tokens(pixels, transformer.channels))
-        for block in (f"{name}.transformer_blocks.{index}" for index in range(transformer.depth)):
-            h = nn.layer_norm(f"{block}.norm1", tokens)
-            h = self.attention(f"{block}.attn1", heads, h, h, rows)
-            tokens, h = nn.add_and_layer_norm(f"{block}.norm2", tokens, h)
-            if rows != self.batch:
-                # An index input has the batch's own length. TensorRT cannot bound a product of two lengths.
-                sources = self.graph.indices(SOURCE_ROWS, ["batch"])
-                tokens, h = (
-                    nn.gather_tokens(each, rows, sources, transformer.channels) for each in (tokens, h)
-                )
-                x, rows = self.graph.op("Gather", x, sources), self.batch
-                pixels = nn.image_as("NHWC", x)
-            h = self.attention(f"{block}.attn2", heads, h, self.context, rows)
-            tokens, h = nn.add_and_layer_norm(f"{block}.norm3", tokens, h)
-            tokens = nn.add(tokens, nn.linear(f"{block}.ff.net.2", nn.geglu(f"{block}.ff.net.0.proj", h)))
-        pixels = nn.pixels(nn.linear(f"{name}.proj_out", tokens), pixels, transformer.channels)
-        return nn.add(x, nn.image_from("NHWC", pixels))
-
-    def attention(self, name: str, heads: int, x: Value, source: Value, rows: Value) -> Value:
-        return self.nn.linear(f"{name}.to_out.0", self.nn.attend(name, x, source, rows, heads))
+    def cross_attention(self, name: str, heads: int, x: Value) -> Value:
+        if not self.terms.has_terms:
+            return super().cross_attention(name, heads, x)
+        return self.nn.linear(f"{name}.to_out.0", self.terms.attend(name, x, self.context, self.batch, heads))

@@ -18,6 +18,7 @@ from sgm.modules.diffusionmodules import openaimodel as sgm_unet
 
 from ..._models.denoiser import DenoiserCall
 from .._webui.adapter import Adapter
+from .._webui.controlnet import run_controlnet
 from .._webui.hooks import patch_in, register_callbacks, release_before, serve_decoders, wrap, wrap_if_present
 from . import controlnet
 from .webui import A1111
@@ -104,7 +105,7 @@ def _wrap_controlnets(model_code: Any) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        residuals = _patched_in_adapter().run_controlnet(model, x, hint, timesteps, context, y)
+        residuals = run_controlnet(_patched_in_adapter(), model, x, hint, timesteps, context, y)
         return list(residuals or original(model, x, hint, timesteps, context, y, *args, **kwargs))
 
     if hasattr(model_code, "ControlNet"):

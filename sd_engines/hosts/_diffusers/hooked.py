@@ -15,7 +15,6 @@ from ..._models.bridge import Translation
 from ..._models.call import ModelCall
 from ..._models.denoiser import Conditioning
 from ..._models.family import Family
-from ..._models.unet.bridge import in_its_channel_order
 from ..._runtime.on_demand import OnDemand
 from ..._runtime.router import NoRoute
 from .._server.report import NEEDS_AN_ENGINE, Console, Report, fallback_for
@@ -151,9 +150,7 @@ class HookedModel:
     ) -> Translation:
         arguments = taken_by(architecture.bridge.translate, given)
         if self.role is Role.CONTROLNET:
-            hint = in_its_channel_order(self.module, arguments["controlnet_cond"])
-            encoder = self.module.get_submodule("controlnet_cond_embedding")
-            arguments["controlnet_cond"] = server.hints.encode(encoder, hint, like=arguments["sample"])
+            arguments = architecture.bridge.with_hints_encoded(self.module, arguments, server.hints.encode)
         return architecture.bridge.translate(self.module, **arguments)
 
     def _has_run_in(self, job: PipelineCall) -> bool:

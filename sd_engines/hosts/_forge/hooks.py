@@ -6,7 +6,6 @@ VAE decoder's.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from .._webui.adapter import Adapter
 from .._webui.hooks import patch_in, register_callbacks, serve_decoders, wrap, wrap_if_present
 from . import moves
 from .arguments import Control, check_options, use_up, with_control
+from .controlnet import wrap_controlnet
 from .fork import FORK, code
 from .webui import Forge
 
@@ -31,7 +31,7 @@ def _patched_in_adapter() -> Adapter:
     patch_in(adapter)
     moves.follow(adapter)
     _wrap_unet(adapter)
-    _wrap_controlnet(adapter)
+    wrap_controlnet(adapter)
     _wrap_decoder(adapter)
     return adapter
 
@@ -84,27 +84,3 @@ def _run_unet(
             assert isinstance(architecture, Denoiser)
             use_up(architecture, control)
         return outputs[0]
-
-
-def _wrap_controlnet(adapter: Adapter) -> None:
-    # Forge's units take one list from the model. reForge's take it sorted already, as the UNet does.
-    merge = code(FORK.control_units).ControlBase.control_merge
-    gives_one_list = "control_output" in inspect.signature(merge).parameters
-
-    def forward(
-        original: Callable[..., Any],
-        model: torch.nn.Module,
-        x: torch.Tensor,
-        hint: torch.Tensor,
-        timesteps: torch.Tensor,
-        context: torch.Tensor,
-        y: torch.Tensor | None = None,
-        **others: Any,
-    ) -> Any:
-        residuals = adapter.run_controlnet(model, x, hint, timesteps, context, y)
-        if residuals is None:
-            return original(model, x, hint, timesteps, context, y, **others)
-        *skips, middle = residuals
-        return [*skips, middle] if gives_one_list else {"middle": [middle], "output": skips}
-
-    wrap(code(FORK.controlnet).ControlNet, "forward", forward)

@@ -3,12 +3,12 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ..._graphs.ports import Tensors
 from ..._models.architecture import Architecture, Upsampling
+from ..._models.call import ModelCall
 from ..._models.model import Model
 from ..._runtime.binding import Binding
 from ..._runtime.dispatch import Choice
@@ -17,11 +17,17 @@ from .layer_watch import LayerWatch
 
 
 class Patches(NamedTuple):
-    """An audit's answer that the module is patched, and that these graph options reproduce the patches."""
+    """An audit's answer that the module is patched, and that graph options reproduce the patches."""
 
-    options: frozenset[str]
-    inputs: Callable[[], Tensors] = dict
-    """Returns the options' inputs by name. Each call asks for them, so a new scale needs no new audit."""
+    options: frozenset[str] = frozenset()
+    """The options that have no inputs, such as tiling."""
+    extend: Callable[[Any, Any], ModelCall] = lambda call, architecture: call
+    """Adds the other options to a call, with their inputs, so that a new scale needs no new audit.
+
+    It may raise `Fallback`. It may run more than once for a call, and so must change nothing.
+    """
+    after_engine: Callable[[], object] = tuple
+    """Runs once an engine has served a call, to leave a patch's own state as PyTorch's pass would."""
 
 
 class LiveModule(ABC):
@@ -68,7 +74,7 @@ class LiveModule(ABC):
 
     @abstractmethod
     def reference(self, architecture: Architecture) -> Reference:
-        """Runs the module on PyTorch, for a self-check. Its patches must take the call's `extra` inputs."""
+        """Runs the module on PyTorch, for a self-check. A UNet that has patches is not asked."""
 
     def tensors(self) -> list[torch.Tensor]:
         """The tensors whose changes the server must notice."""

@@ -7,6 +7,7 @@ its layers and weights, lends it to self-checks, exports engines on demand, and 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,7 @@ from ..._base.device import torch_memory_errors
 from ..._base.errors import EngineError, Fallback, OutOfMemory, one_line
 from ..._base.precision import Precision
 from ..._base.profiles import CallShape
+from ..._graphs.tiling import wrapped_axes
 from ..._models.architecture import Architecture, Role
 from ..._models.call import ModelCall, Options, Outputs
 from ..._models.model import Model
@@ -41,6 +43,18 @@ MakeCall = Callable[[Architecture], ModelCall]
 _MOST_CHANGES_IN_A_JOB = 2
 
 
+class _Kind(NamedTuple):
+    """What calls have in common that one engine serves, or that fail alike."""
+
+    shape: CallShape
+    options: Options
+    choice: Choice
+
+    @classmethod
+    def of(cls, call: ModelCall, choice: Choice) -> "_Kind":
+        return cls(call.shape, call.options, choice)
+
+
 class ModuleServer:
     """Serves one module. It is not thread-safe: the host holds one lock over all of its methods."""
 
@@ -60,9 +74,9 @@ class ModuleServer:
         self._needs_full_look = True
         """Whether the next call must compare every value that the engine has copied."""
         self._changes_in_job = 0
-        self._served: set[tuple[CallShape, Choice]] = set()
+        self._served: set[_Kind] = set()
         """The kinds of call that an engine has run in this job, since the module last changed."""
-        self._failed: dict[tuple[CallShape, Choice], Fallback] = {}
+        self._failed: dict[_Kind, Fallback] = {}
         self._suspension: Fallback | None = None
         self._cuts: dict[Schedule, Cut] = {}
 
@@ -86,7 +100,7 @@ class ModuleServer:
 
     @property
     def options(self) -> Options:
-        """The graph options that the latest audit asked for."""
+        """The graph options without inputs that the latest audit asked for."""
         return tuple(sorted(self._patches.options)) if self._patches else ()
 
     @property
@@ -125,12 +139,18 @@ class ModuleServer:
         self, make_call: MakeCall, schedule: Schedule | None = None, step: Step | None = None
     ) -> Served:
         """Raises nothing but `Fallback`. With a `schedule`, the call uses the step cache if it can."""
+        served = self._serve(make_call, schedule, step)
+        if self._patches:
+            self._patches.after_engine()
+        return served
+
+    def _serve(self, make_call: MakeCall, schedule: Schedule | None, step: Step | None) -> Served:
         with self._errors_as_fallbacks():
             if self._may_look_meanwhile():
                 # On a GPU, looking for changes takes a good part of a step, so the engine starts first.
                 with contextlib.suppress(ModuleChanged, EngineError):  # the code below deals with either
                     call, choice = self.call_from(make_call), self._choice(schedule)
-                    if (call.shape, choice) in self._served:
+                    if _Kind.of(call, choice) in self._served:
                         outcome = self.dispatcher.run(call, choice, self._look_for_changes, step)
                         if isinstance(outcome, Served):
                             return outcome
@@ -184,8 +204,9 @@ class ModuleServer:
             self._dispatcher.begin_job()
 
     def call_from(self, make_call: MakeCall) -> ModelCall:
-        call = make_call(self.binding.model.architecture)
-        return call.with_options(self._patches.options, self._patches.inputs()) if self._patches else call
+        architecture, patches = self.binding.model.architecture, self._patches
+        call = make_call(architecture)
+        return patches.extend(call.with_options(patches.options, {}), architecture) if patches else call
 
     def _route_and_run(self, call: ModelCall, schedule: Schedule | None, step: Step | None) -> Served:
         """Whatever stands against the step cache, the call still runs, exactly."""
@@ -196,7 +217,7 @@ class ModuleServer:
             choice, cache_error = self._choice(None), error
         if choice.only_faster and self._changes_in_job > _MOST_CHANGES_IN_A_JOB:
             raise Fallback("the weights change or move from step to step, which is quicker on PyTorch")
-        if (key := (call.shape, choice)) not in self._failed:
+        if (key := _Kind.of(call, choice)) not in self._failed:
             self._served.discard(key)
             try:
                 outcome = self.on_demand.run(self.dispatcher, call, choice, step)
@@ -210,12 +231,12 @@ class ModuleServer:
                 self._refused(key, outcome)
         raise Fallback.of(self._failed[key])
 
-    def _refused(self, key: tuple[CallShape, Choice], refusal: NoRoute) -> None:
+    def _refused(self, key: _Kind, refusal: NoRoute) -> None:
         if self.on_demand.exports_missing:
             self.binding.unload()  # a self-check may have loaded the engine
         self._remember(key, refusal)
 
-    def _remember(self, key: tuple[CallShape, Choice], fallback: Fallback) -> None:
+    def _remember(self, key: _Kind, fallback: Fallback) -> None:
         """To try again at every step would only cost time, and at every job if each try is an export."""
         self._failed[key] = (
             fallback if self.on_demand.exports_missing else replace(fallback, is_temporary=True)
@@ -263,9 +284,7 @@ class ModuleServer:
         self._served.clear()
         self.hints.clear()
         try:
-            options, self._patches = self.options, live.audit()
-            if self.options != options:
-                self._failed.clear()
+            self._patches = live.audit()
             has_merged = live.merge_loras(self.return_weights)
             model = live.read()
             is_known = self._weights and self._weights.covers(live.tensors()) and self._is_bound_to(model)
@@ -320,12 +339,14 @@ class ModuleServer:
         if self._weights and not has_changed:
             self._weights = WeightWatch(self._weights.tensors)
 
-    def _reference(self, model: Model, _device: torch.device, _precision: Precision) -> Reference:
+    def _reference(self, model: Model, _device: torch.device, precision: Precision) -> Reference:
         try:
             if not self.live.derives_weights:  # which have been read for this very call
                 self.prepare()
         except Fallback as fallback:
             raise Unchecked(fallback.reason) from None
+        if self._patches and (unpatched := self.binding.eager_reference(precision)):
+            return unpatched
         plain = self.live.reference(model.architecture)
         return replace(
             plain, run=self._on_pytorch(plain.run), run_widened=self._on_pytorch(plain.run_widened)
@@ -333,7 +354,8 @@ class ModuleServer:
 
     def _on_pytorch(self, run: Callable[[ModelCall], Outputs]) -> Callable[[ModelCall], Outputs]:
         def checking(call: ModelCall) -> Outputs:
-            if call.options != self.options:
+            tiles_alike = wrapped_axes(call.options) == wrapped_axes(self.options)
+            if not tiles_alike or (self._patches and not call.options):
                 raise Unchecked("the model has other patches than the engine's graph options")
             self.is_being_checked = True
             try:

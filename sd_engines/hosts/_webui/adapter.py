@@ -15,7 +15,7 @@ from ..._base.device import has_own_memory
 from ..._base.errors import EngineError, Fallback
 from ..._models.architecture import Role
 from ..._models.call import Outputs
-from ..._models.denoiser import Denoiser, DenoiserCall
+from ..._models.denoiser import DenoiserCall
 from ..._runtime.automatic import AutomaticBuilds
 from ..._runtime.build_queue import BuildQueue
 from ..._runtime.dispatch import Served
@@ -180,28 +180,6 @@ class Adapter:
                 self._report_unquantised(modes.unquantised)
             self._report(module, served)
             return served.outputs
-
-    def run_controlnet(
-        self,
-        controlnet: torch.nn.Module,
-        x: torch.Tensor,
-        hint: torch.Tensor,
-        timesteps: torch.Tensor,
-        context: torch.Tensor,
-        y: torch.Tensor | None,
-    ) -> Outputs | None:
-        """Returns the unscaled residuals, with the middle block's last, or None when PyTorch must run."""
-
-        def make_call(architecture: Denoiser) -> DenoiserCall:
-            call = DenoiserCall.checked(
-                architecture, x, timesteps, context, y if architecture.label_width else None
-            )
-            encoder, hints = controlnet.get_submodule("input_hint_block"), self.servers[controlnet].hints
-            return call.with_hint(
-                architecture, hints.encode(lambda hint: encoder(hint, None, None), hint, like=x)
-            )
-
-        return self.run(controlnet, make_call)
 
     def decode(self, decoder: torch.nn.Module, latent: torch.Tensor) -> torch.Tensor | None:
         """Returns the engine's image, or None when PyTorch must run."""

@@ -18,7 +18,8 @@ from ..._runtime.binding import Binding
 from ..._runtime.dispatch import Choice
 from ..._runtime.reference import Reference
 from .._server.layer_watch import LayerWatch
-from .._server.live_module import LiveModule
+from .._server.live_module import LiveModule, Patches
+from .._server.recognised import lifted
 from . import dropdown
 from .components import CONTROLNET, UNET, component_of
 from .webui import WebUI
@@ -50,8 +51,10 @@ class WebUIModule(LiveModule):
             return choice._replace(engine_id=None)
         return choice._replace(may_substitute=not self.job_choice)
 
-    def audit(self) -> None:
-        self._webui.audit.check(self.module)
+    def audit(self) -> Patches | None:
+        with lifted(self.module, self._webui.recognisers) as patches:
+            self._webui.audit.check(self.module)
+        return patches
 
     def watch_layers(self) -> LayerWatch:
         return self._webui.audit.watch(self.module)

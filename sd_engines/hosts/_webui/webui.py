@@ -11,7 +11,9 @@ from ..._base.precision import Precision
 from ..._models.architecture import Role, Upsampling
 from ..._models.call import Outputs
 from ..._models.denoiser import DenoiserCall
+from .._server.recognised import Recogniser
 from .audit import WebUIAudit
+from .extensions import RECOGNISERS
 
 
 class WebUI(ABC):
@@ -19,6 +21,8 @@ class WebUI(ABC):
 
     upsampling: Upsampling
     audit: WebUIAudit
+    recognisers: tuple[Recogniser, ...] = RECOGNISERS
+    """They run in order, so that of a patch that is laid over another comes first."""
     runs_sd3_on_engines = False
 
     @property

@@ -1,0 +1,6 @@
+"""The recognisers of the patches that come in the same form in every WebUI."""
+
+from .._server.recognised import Recogniser
+from .._server.tiling import recognise_tiling
+
+RECOGNISERS: tuple[Recogniser, ...] = (recognise_tiling,)
