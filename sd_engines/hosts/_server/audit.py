@@ -26,6 +26,8 @@ _LIBRARY_FUNCTIONS = {
     ),
     "xformers.ops": ("memory_efficient_attention",),
 }
+_IF_IDLE = "if it is switched off, disable it on the Extensions tab and restart the WebUI"
+"""Some extensions patch a model as soon as they load, and look at their own switch in every call."""
 
 
 class Audit:
@@ -80,14 +82,17 @@ class Audit:
         name, file = min(review.faults, key=lambda fault: fault.file is None)
         if file is None:
             raise Fallback(f"{name} has been replaced by another function, which engines do not reproduce")
-        raise Fallback(
-            f"{self._owner(file)} changes the {self.subject(module)} in a way that engines do not reproduce"
-        )
+        owner = self._owner(file)
+        reason = f"{owner} changes the {self.subject(module)} in a way that engines do not reproduce"
+        raise Fallback(f"{reason}; {_IF_IDLE}" if owner.startswith("the extension ") else reason)
 
     def check_structure(self, module: torch.nn.Module, review: CodeReview) -> None:
         for layer in module.modules():
-            _check_common_settings(layer)
-            _check_nothing_is_hidden(layer, review)
+            self.check_layer(layer, review)
+
+    def check_layer(self, layer: torch.nn.Module, review: CodeReview) -> None:
+        _check_common_settings(layer)
+        _check_nothing_is_hidden(layer, review)
 
     def subject(self, module: torch.nn.Module) -> str:
         return "model"
@@ -145,7 +150,7 @@ def check_settings(layer: torch.nn.Module, expected: dict[str, Any]) -> None:
 def _check_common_settings(layer: torch.nn.Module) -> None:
     attributes = vars(layer)
     if attributes.get("padding_mode") == "circular":
-        raise Fallback("tiling is on, which engines do not reproduce")
+        raise Fallback("tiling is on in a form that engines do not reproduce")
     expected: dict[str, Any] = {"padding_mode": "zeros"}
     if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d):
         expected["dilation"] = (1,) * len(layer.kernel_size)

@@ -49,10 +49,10 @@ _SD3_HEAD_WIDTH = 64
 _TRANSFORMER = re.compile(r"(.*)\.transformer_blocks\.\d+\.attn\d")
 
 
-def check_structure(module: nn.Module, is_read: Callable[[str], bool]) -> None:
-    """`is_read` tells whether the forward pass may read an attribute of that name."""
+def check_structure(module: nn.Module, is_read: Callable[[str], bool], within: str = "") -> None:
+    """`is_read` tells whether the forward pass may read an attribute. `within` names a layer to check."""
     component, layers = component_of(module), dict(module.named_modules(remove_duplicate=False))
-    for path, layer in layers.items():
+    for path, layer in module.get_submodule(within).named_modules(prefix=within, remove_duplicate=False):
         if path.startswith("input_hint_block"):  # PyTorch runs it
             continue
         if name := _odd_child(path, layer, is_read):
