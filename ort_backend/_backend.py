@@ -14,7 +14,7 @@ from .._graphs.baking import write_baked
 from .._graphs.layers import Layers
 from .._models.model import Model
 from .._runtime.backends import Runner
-from .._runtime.step_cache.stages import joined, stems, write_graphs
+from .._runtime.engine_graphs import joined, stems, write_graphs
 from .._store.engine import GRAPH_VERSION, Engine, Recipe, WeightMode
 from ._cuda_layers import CudaLayers
 from ._cuda_runner import CudaRunner
@@ -54,13 +54,13 @@ class OrtBackend:
                 (folder / f"{stem}.onnx").write_bytes(graph.SerializeToString())
 
     def load(self, engine: Engine) -> Runner:
-        paths = [engine.folder / f"{stem}.onnx" for stem in stems(engine.recipe.cut)]
+        paths = [engine.folder / f"{stem}.onnx" for stem in stems(engine)]
         if self.device == "cuda":
             is_tuned = engine.recipe.graph_version >= _TUNED_FOR_CUDA
-            return joined([CudaRunner(path, self._provider, is_tuned) for path in paths])
+            return joined(engine, [CudaRunner(path, self._provider, is_tuned) for path in paths])
         if self.device == "directml":
-            return joined(open_stages(paths, self._provider))
-        return joined([OrtRunner(path, self._provider) for path in paths])
+            return joined(engine, open_stages(paths, self._provider))
+        return joined(engine, [OrtRunner(path, self._provider) for path in paths])
 
     @contextlib.contextmanager
     def logging_to(self, folder: Path) -> Iterator[None]:

@@ -13,7 +13,7 @@ from .._base.errors import EngineError
 from .._base.precision import Precision
 from .._graphs.builder import GraphBuilder
 from .._runtime.backends import Runner
-from .._runtime.step_cache.stages import joined, stems
+from .._runtime.engine_graphs import joined, stems
 from .._store.engine import Engine, WeightMode
 from . import _probe, _process
 from ._bindings import TensorRt, find
@@ -34,9 +34,10 @@ class TrtBackend(TrtBuilder):
             self.target = f"{self.target} {processor_name(device)} on {sys.platform}"
 
     def load(self, engine: Engine) -> Runner:
-        scratch, paths = Scratch(), [engine.folder / f"{stem}.plan" for stem in stems(engine.recipe.cut)]
+        scratch, paths = Scratch(), [engine.folder / f"{stem}.plan" for stem in stems(engine)]
         return joined(
-            [TrtRunner(self._trt, path, engine.recipe.weights, self._device, scratch) for path in paths]
+            engine,
+            [TrtRunner(self._trt, path, engine.recipe.weights, self._device, scratch) for path in paths],
         )
 
     def runner_key(self, engine: Engine) -> Hashable:

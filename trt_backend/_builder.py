@@ -16,7 +16,7 @@ from .._graphs.ports import Ports, Sizes
 from .._install.editions import RTX
 from .._models.model import Model, random_model
 from .._runtime.backends import require_disk_space
-from .._runtime.step_cache.stages import write_graphs
+from .._runtime.engine_graphs import write_graphs
 from .._store.engine import GRAPH_VERSION, Recipe, WeightMode
 from . import _build_log, _process
 from ._bindings import TensorRt, find

@@ -13,7 +13,7 @@ from .._base.device import out_of_memory, torch_memory_errors
 from .._base.errors import EngineError, one_line
 from .._graphs.ports import Tensors
 from .._runtime.backends import require_disk_space
-from .._runtime.step_cache.stages import WHOLE
+from .._runtime.engine_graphs import WHOLE
 from .._store.disk import write_whole
 from .._weights.lazy import Shape
 from ._bindings import TensorRt

@@ -47,6 +47,10 @@ class Fallback(Exception):
         return cls(reason, is_temporary=isinstance(error, OutOfMemory | NotFinite | Unwritable))
 
 
+class Patched(Fallback):
+    """No engine reproduces the whole call, though one may run the layers that the patch leaves alone."""
+
+
 class Cancelled(EngineError):
     def __init__(self) -> None:
         super().__init__("The job was cancelled, and its unfinished work was discarded.")

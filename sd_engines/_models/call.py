@@ -15,6 +15,8 @@ Outputs = Sequence[torch.Tensor]
 Options = tuple[str, ...]
 """The names of graph options, sorted. Each set of options has a graph, and so engines, of its own."""
 Change = Callable[[torch.Tensor], torch.Tensor]
+RunLayer = Callable[[str, Tensors], torch.Tensor]
+"""Runs the layer of that name on the inputs of its graph. The result has the first input's type."""
 
 _Call = TypeVar("_Call", bound="ModelCall")
 

@@ -13,11 +13,12 @@ from .._base.errors import EngineError, NotFinite, OutOfMemory, Unwritable
 from .._base.precision import Precision
 from .._base.profiles import CallShape
 from .._base.progress import Progress
-from .._models.call import ModelCall, Options, Outputs
+from .._models.call import ModelCall, Options, Outputs, RunLayer
 from .._store.engine import Check, Cut, Engine, Recipe, Unreadable
 from .._store.store import Store, is_intact
 from .backends import Runner
 from .binding import Binding
+from .layerwise import LayerwiseRunner
 from .readback import Readback, Run, Watch
 from .router import Demand, NoRoute, Route, route
 from .step_cache.schedule import Schedule, Step
@@ -58,6 +59,8 @@ class Served(NamedTuple):
     """Why no engine could be cut for the step cache that was asked for."""
     substitution: str | None = None
     """Why the engine that the caller chose did not run, if this one ran in its place."""
+    run_layer: RunLayer | None = None
+    """What a layerwise engine gives in place of outputs, since its caller runs the forward pass."""
 
     @property
     def noise(self) -> torch.Tensor:
@@ -164,6 +167,9 @@ class Dispatcher:
             if not self._drop_if_lost(picked.engine):
                 raise
             return self.run(call, choice, watch, step)
+        if isinstance(runner, LayerwiseRunner):
+            self._latest_shape = call.shape
+            return Served((), picked.engine, run_layer=runner.along(picked))
         key = _Key.of(call, choice)
         run: Run = runner.run
         schedule = None

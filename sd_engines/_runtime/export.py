@@ -12,7 +12,7 @@ from .._base.precision import Precision
 from .._base.presets import Preset
 from .._base.profiles import PIXELS_PER_LATENT, CallShape, Profile
 from .._base.progress import Progress
-from .._models.architecture import Architecture, Role, Upsampling
+from .._models.architecture import LAYERWISE, Architecture, Role, Upsampling
 from .._models.call import ModelCall
 from .._models.limits import MAX_ELEMENTS
 from .._models.model import Model, random_model
@@ -166,6 +166,7 @@ def candidates(binding: Binding, request: Request) -> list[Recipe]:
     model, backends = binding.model, _able_backends(binding, request)
     first = _recipe(model, backends[0], request, binding.upsampling)
     may_refit = request.may_refit and request.backend == "auto" and model.architecture.role is Role.DENOISER
+    may_refit &= LAYERWISE not in request.options  # PyTorch keeps its own weights beside that engine
     recipes = []
     for each in backends:
         recipe = replace(

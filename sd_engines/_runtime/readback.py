@@ -52,13 +52,12 @@ class Readback:
         """Returns outputs of the caller's type and device. With `finds_pairs`, `run` finds guidance pairs."""
         binding = self._binding
         decides_pairs = binding.is_on_gpu and binding.model.architecture.shares_pairs and not finds_pairs
-        is_whole = route.min_batch <= len(call.lead) <= route.max_batch
-        paired = decides_pairs and is_whole and self._guess_paired(call)
+        paired = decides_pairs and route.takes_whole(call) and self._guess_paired(call)
 
         def run_piece(inputs: Tensors) -> Outputs:
             return run(with_row_indices(inputs, paired) if decides_pairs else inputs)
 
-        results = run_piece(call.inputs()) if is_whole else _run_in_pieces(run_piece, call, route)
+        results = route.run_in_pieces(run_piece, call)
         outputs = [x.to(call.lead.device, call.lead.dtype) for x in results]
         total = functools.reduce(torch.add, (x.sum(dtype=torch.float32) for x in outputs))
         changes = list(watch())
@@ -97,13 +96,6 @@ class Readback:
             return False
         own_dtype = next(iter(binding.model.weights.values())).dtype
         return own_dtype == engine.recipe.precision.dtype and not self._has_overflowed
-
-
-def _run_in_pieces(run: Run, call: ModelCall, route: Route) -> Outputs:
-    batch = len(call.lead)
-    pieces = (call.rows(start, start + route.max_batch) for start in range(0, batch, route.max_batch))
-    results = (run(piece.padded(route.min_batch).inputs()) for piece in pieces)
-    return [torch.cat(parts)[:batch] for parts in zip(*results, strict=True)]
 
 
 def _not_finite(call: ModelCall, engine: Engine) -> NotFinite:

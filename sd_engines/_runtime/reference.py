@@ -12,9 +12,11 @@ from torch.overrides import TorchFunctionMode
 from .._base.errors import EngineError, one_line
 from .._base.precision import Precision
 from .._models.architecture import Architecture, Upsampling
-from .._models.call import ModelCall, Outputs
+from .._models.call import ModelCall, Outputs, RunLayer
 from .._models.model import Model
 from .._weights.lazy import Weights
+
+RunAround = Callable[[ModelCall, RunLayer], Outputs]
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Reference:
     """Runs the module as its host does. An engine is timed against this."""
     run_widened: Callable[[ModelCall], Outputs]
     """Runs the module on fp32 inputs, with none of its host's casts. `computed_in` widens its weights."""
+    run_around: RunAround | None = None
+    """Computes only what lies between the separable layers, and has the given function run those."""
 
     def computed_in(self, precision: Precision, call: ModelCall) -> Outputs:
         """Returns PyTorch's result in `precision`, whatever the weights' type, without copying them all."""
@@ -57,7 +61,12 @@ def eager_reference(
     if module is None:
         return None
     return Reference(
-        "PyTorch", module, dtype, lambda call: module(call, dtype), lambda call: module(call, torch.float32)
+        "PyTorch",
+        module,
+        dtype,
+        lambda call: module(call, dtype),
+        lambda call: module(call, torch.float32),
+        lambda call, run_layer: module(call, dtype, run_layer),
     )
 
 

@@ -1,15 +1,18 @@
-"""Picks the engine for one call, or says why there is none. It looks at shapes and runs nothing."""
+"""Picks the engine for one call, or says why there is none."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from .._base.errors import Fallback
 from .._base.precision import Precision
 from .._base.presets import BUILT_IN
 from .._base.profiles import PIXELS_PER_LATENT, Bounds, CallShape, Profile
+from .._graphs.ports import Tensors
 from .._models.architecture import Architecture, Role, Upsampling
-from .._models.call import Options
+from .._models.call import ModelCall, Options, Outputs
 from .._store.engine import GRAPH_VERSION, Cut, Engine, Recipe
 
 _KINDS = ("baked", "shared")
@@ -60,6 +63,18 @@ class Route:
     def first_piece(self, shape: CallShape) -> CallShape:
         batch = max(self.min_batch, min(shape.unet_batch, self.max_batch))
         return shape._replace(unet_batch=batch, context_length=shape.context_length * self.context_repeats)
+
+    def takes_whole(self, call: ModelCall) -> bool:
+        return self.min_batch <= len(call.lead) <= self.max_batch
+
+    def run_in_pieces(self, run: Callable[[Tensors], Outputs], call: ModelCall) -> Outputs:
+        """Splits a batch that is too large for the engine, and pads one that is too small."""
+        if self.takes_whole(call):
+            return run(call.inputs())
+        batch = len(call.lead)
+        pieces = (call.rows(start, start + self.max_batch) for start in range(0, batch, self.max_batch))
+        results = (run(piece.padded(self.min_batch).inputs()) for piece in pieces)
+        return [torch.cat(parts)[:batch] for parts in zip(*results, strict=True)]
 
 
 @dataclass(eq=False)

@@ -14,11 +14,13 @@ from .._base.errors import EngineError, OutOfMemory
 from .._base.precision import Precision
 from .._base.progress import Progress
 from .._graphs.guidance import is_paired, with_row_indices
+from .._models.architecture import LAYERWISE
 from .._models.call import ModelCall, Outputs
 from .._models.denoiser import DenoiserCall
 from .._store.engine import Check
 from .backends import Backend, Runner
-from .reference import Reference
+from .layerwise import LayerwiseRunner
+from .reference import Reference, RunAround
 
 FP32_ERROR_LIMIT = 1e-4
 _TIMES_PYTORCH_ERROR = 2
@@ -81,6 +83,7 @@ def compare(
             )
             reporter(0.4, "Timing PyTorch")()
             name, cases = reference.name, _cases(reference, call, precision, theirs)
+            around_layers = reference.run_around if LAYERWISE in call.options else None
             del reference
             if device.type == "cuda":
                 return_freed_memory(device)
@@ -88,12 +91,9 @@ def compare(
             reporter(0.5, "Loading the engine")()
             runner = load_runner()
             # These come first, so that the engine is left as it is set up for a job.
-            variants = [runner.run(case.call.inputs()) for case in cases[1:]]
-            inputs = call.inputs()
-            if isinstance(call, DenoiserCall):  # as in a job, where no step waits to find its guidance pairs
-                inputs = with_row_indices(inputs, bool(is_paired(inputs)))
+            variants = [_step(runner, case.call, around_layers)() for case in cases[1:]]
             ours, engine_seconds = _mean_step(
-                lambda: runner.run(inputs),
+                _step(runner, call, around_layers),
                 device,
                 backend.device != "cpu",
                 reporter(0.7, "Timing the engine"),
@@ -107,6 +107,16 @@ def compare(
     measured, limit = max(zip(errors, (case.limit for case in cases), strict=True), key=_share_of_limit)
     finite = measured if math.isfinite(measured) else None
     return Check(machine(backend, device), name, call.shape, finite, limit, engine_seconds, pytorch_seconds)
+
+
+def _step(runner: Runner, call: ModelCall, around_layers: RunAround | None) -> Callable[[], Outputs]:
+    if around_layers:
+        assert isinstance(runner, LayerwiseRunner)
+        return functools.partial(around_layers, call, runner.run_layer)
+    inputs = call.inputs()
+    if isinstance(call, DenoiserCall):  # as in a job, where no step waits to find its guidance pairs
+        inputs = with_row_indices(inputs, bool(is_paired(inputs)))
+    return functools.partial(runner.run, inputs)
 
 
 def _share_of_limit(outcome: tuple[float, float | None]) -> float:

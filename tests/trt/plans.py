@@ -8,7 +8,7 @@ from sd_engines._base.precision import Precision
 from sd_engines._base.profiles import CallShape
 from sd_engines._graphs.ports import Ports
 from sd_engines._models.architecture import Role
-from sd_engines._runtime.step_cache.stages import stems
+from sd_engines._runtime.engine_graphs import stems
 from sd_engines.trt_backend._build_log import HEADING
 from sd_engines.trt_backend._builder import UNUSED_INPUT
 from sd_engines.trt_backend._kernels import read_kernels, read_scratch_bytes
@@ -46,7 +46,7 @@ def assert_bounded(log, engine, architecture):
 
 
 def _graphs(engine):
-    return [onnx.load(engine.folder / f"{stem}.onnx") for stem in stems(engine.recipe.cut)]
+    return [onnx.load(engine.folder / f"{stem}.onnx") for stem in stems(engine)]
 
 
 def _largest_tensor_bytes(architecture, ports, span, precision):

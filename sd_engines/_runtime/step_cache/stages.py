@@ -1,69 +1,29 @@
-"""Writes an engine's graph in stages, and runs them in turn, without the cached ones where a policy allows.
+"""Runs the stages of a cut engine in turn, without the cached ones where a policy allows.
 
-An uncut engine has one stage. In a cut one, every second stage is cached, but never the first or the last.
+Every second stage is cached, but never the first or the last.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import pairwise
-from typing import Protocol
+from collections.abc import Sequence
 
 import torch
 
-from ..._graphs.builder import Graph
 from ..._graphs.guidance import with_row_indices
-from ..._graphs.layers import Layers
-from ..._graphs.ports import Ports, Tensors, require_known
-from ..._models.architecture import Architecture, GraphSpec
+from ..._graphs.ports import Tensors, require_known
 from ..._models.call import Outputs
-from ..._store.engine import Cut, Recipe
-from ..._weights.lazy import Weights
-from ..backends import Runner
+from ..stages import Stage, Stages
 from .features import CachePolicy
 from .schedule import Step
-
-WHOLE = "model"
 
 _SUM = "sum."
 """The prefix of a residual stream. Only what the blocks added to it is cached, so the new latent counts."""
 
 
-def stems(cut: Cut) -> list[str]:
-    """Returns the names of the stages' files without their suffixes, in running order."""
-    return [f"stage-{index}" for index in range(len(cut) + 1)] if cut else [WHOLE]
-
-
-def write_graphs(
-    architecture: Architecture, recipe: Recipe, new_layers: Callable[[], Layers]
-) -> Iterator[tuple[str, Graph]]:
-    borders = pairwise((0, *recipe.cut, len(architecture.whole)))
-    for stem, (start, stop) in zip(stems(recipe.cut), borders, strict=True):
-        spec = GraphSpec(recipe.upsampling, recipe.options, range(start, stop))
-        yield stem, architecture.write(new_layers(), spec)
-
-
-class Stage(Runner, Protocol):
-    @property
-    def ports(self) -> Ports: ...
-
-
-def joined(stages: Sequence[Stage]) -> Runner:
-    return stages[0] if len(stages) == 1 else CutRunner(stages)
-
-
-class CutRunner:
+class CutRunner(Stages):
     def __init__(self, stages: Sequence[Stage]) -> None:
-        self._stages = stages
+        super().__init__(stages)
         self._input_names = {name for stage in stages for name in stage.ports.inputs}
         self._cache: tuple[object, CachePolicy] | None = None
         """The latest job, and its policy."""
-
-    def copied(self, weights: Weights) -> Collection[str]:
-        return {name for stage in self._stages for name in stage.copied(weights)}
-
-    def bind(self, weights: Weights) -> None:
-        self._cache = None
-        for stage in self._stages:
-            stage.bind(weights)
 
     def run(self, inputs: Tensors) -> Outputs:
         return self._run(inputs, None)
@@ -77,20 +37,8 @@ class CutRunner:
             _, policy = self._cache
         return self._run(with_row_indices(inputs, policy.begin_call(inputs, step)), policy)
 
-    def trim(self) -> None:
+    def _forget(self) -> None:
         self._cache = None
-        for stage in self._stages:
-            stage.trim()
-
-    def unbind(self) -> None:
-        self._cache = None
-        for stage in self._stages:
-            stage.unbind()
-
-    def close(self) -> None:
-        self._cache = None
-        for stage in self._stages:
-            stage.close()
 
     def _run(self, inputs: Tensors, policy: CachePolicy | None) -> Outputs:
         require_known(inputs, self._input_names)

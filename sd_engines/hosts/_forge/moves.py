@@ -56,7 +56,7 @@ def follow(adapter: Adapter) -> None:
             model = getattr(holder, "model", None)  # reForge empties the patcher of a model that it drops
             module = getattr(model, "diffusion_model", getattr(model, "decoder", model))
             with adapter.lock:
-                if module is not None and (server := adapter.servers.get(module)):
+                for server in adapter.all_servers(module) if module is not None else ():
                     if changes_weights(holder, *args, **kwargs):
                         server.release_weights()
                     elif name in _FETCHES:

@@ -51,6 +51,9 @@ class LiveModule(ABC):
         assert module is not None
         return module
 
+    def is_of(self, module: torch.nn.Module) -> bool:
+        return self._module() is module
+
     @property
     @abstractmethod
     def device(self) -> torch.device:

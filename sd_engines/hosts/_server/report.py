@@ -2,6 +2,8 @@
 
 import functools
 import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,6 +35,7 @@ MODE_FIELDS = (
 )
 EXACT = "exact"
 NEEDS_AN_ENGINE = "it needs an engine, and PyTorch ran the denoiser"
+NEEDS_THE_WHOLE_CALL = "it needs an engine for the whole call, and the denoiser ran layer by layer"
 
 
 class LossyModes(NamedTuple):
@@ -72,6 +75,47 @@ class ControlNetFallback(Fallback):
     """PyTorch runs a ControlNet, which says nothing about what runs the denoiser."""
 
 
+class PartOnPytorch(NamedTuple):
+    name: str
+    reason: str
+
+
+@dataclass
+class ServedByLayer:
+    """What ran in a forward pass that had a layerwise engine."""
+
+    engine: Engine
+    cause: str
+    """Why no engine could run the whole call."""
+    kinds: Mapping[str, str]
+    """The class of every separable layer, by the layer's name."""
+    on_engine: set[str] = field(default_factory=set)
+    on_pytorch: dict[str, str] = field(default_factory=dict)
+    """The reason for each layer that was called and that PyTorch ran."""
+    gave_nan: bool = False
+
+    def parts_on_pytorch(self) -> list[PartOnPytorch]:
+        by_reason: dict[str, list[str]] = {}
+        for layer, reason in self.on_pytorch.items():
+            by_reason.setdefault(reason, []).append(layer)
+        parts = [PartOnPytorch(self._named(layers), reason) for reason, layers in by_reason.items()]
+        return parts or [PartOnPytorch("the code between its layers", self.cause)]
+
+    def _named(self, layers: Sequence[str]) -> str:
+        """Lists the layers, and names their class in place of several that are all there are of it."""
+        others = {kind for layer, kind in self.kinds.items() if layer not in layers}
+        counts = Counter(self.kinds[layer] for layer in layers)
+        whole = [kind for kind, count in counts.items() if count > 1 and kind not in others]
+        *first, last = (
+            *(f"every {kind}" for kind in whole),
+            *(x for x in layers if self.kinds[x] not in whole),
+        )
+        return f"{', '.join(first)} and {last}" if first else last
+
+
+Outcome = Served | ServedByLayer | Fallback
+
+
 @dataclass
 class Report:
     field_names: tuple[str, str] = (ENGINE_FIELD, "Engine fallback")
@@ -79,6 +123,8 @@ class Report:
     engines: dict[str, Engine] = field(default_factory=dict)
     reasons: list[str] = field(default_factory=list)
     controlnet_reasons: list[str] = field(default_factory=list)
+    parts: list[PartOnPytorch] = field(default_factory=list)
+    """What PyTorch ran of the calls whose other layers ran on a layerwise engine."""
     substitution: str | None = None
     """Why the engine that the user chose did not run, if another ran in its place."""
     modes: LossyModes = field(default_factory=LossyModes)
@@ -89,8 +135,14 @@ class Report:
     unquantised: str | None = None
     """Why the precision that was asked for did not run."""
 
-    def add(self, outcome: Served | Fallback) -> bool:
+    def add(self, outcome: Outcome) -> bool:
         """Records a call's outcome, and returns whether that changed the report."""
+        if isinstance(outcome, ServedByLayer):
+            parts = [part for part in outcome.parts_on_pytorch() if part not in self.parts]
+            is_new = bool(parts) or outcome.engine.id not in self.engines
+            self.parts += parts
+            self.engines[outcome.engine.id] = outcome.engine
+            return is_new
         if isinstance(outcome, Served):
             is_new = self._add_modes(outcome) or outcome.engine.id not in self.engines
             self.engines[outcome.engine.id] = outcome.engine
@@ -103,7 +155,8 @@ class Report:
         return is_new
 
     def infotext(self) -> dict[str, str]:
-        reasons = [*self.reasons, *(f"for the ControlNet alone, {each}" for each in self._controlnets_own())]
+        parts = (*self.parts, *(PartOnPytorch("the ControlNet", each) for each in self._controlnets_own()))
+        reasons = [*self.reasons, *(f"for {name} alone, {reason}" for name, reason in parts)]
         fields = {
             self.field_names[0]: ", ".join(self.engines),
             self.field_names[1]: "; ".join(reasons),
@@ -123,6 +176,7 @@ class Report:
     def summary(self) -> str:
         """A phrase that starts with "ran", and any further sentences without the last full stop."""
         sentences = [self._denoisers_summary()]
+        sentences += (f"PyTorch ran {name}, because {reason}" for name, reason in self.parts)
         if self.substitution:
             sentences.append(f"Another engine than the chosen one ran, because {self.substitution}")
         if reasons := self._controlnets_own():
@@ -183,6 +237,14 @@ class Console:
         where = "on PyTorch and without the step cache" if drops_cache else "on PyTorch"
         level = logging.INFO if fallback.is_routine else logging.WARNING
         self.tell(f"SD Engines runs {subject} {where}, because {fallback}.", level)
+
+    def tell_by_layer(self, subject: str, served: ServedByLayer) -> None:
+        for name, reason in served.parts_on_pytorch():
+            self.tell(f"SD Engines runs {subject} layer by layer, and {name} on PyTorch, because {reason}.")
+        if served.gave_nan:
+            self.tell(
+                f"Engine {served.engine.id} gave NaN. Generate again: PyTorch will run the layers that do."
+            )
 
     def tell_uncached(self, reason: str, subject: str = "") -> None:
         self.tell(f"SD Engines runs {subject and f'{subject} '}without the step cache, because {reason}.")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ..._base.device import torch_memory_errors
-from ..._base.errors import EngineError, Fallback, OutOfMemory, one_line
+from ..._base.errors import EngineError, Fallback, OutOfMemory, Patched, one_line
 from ..._base.precision import Precision
 from ..._base.profiles import CallShape
 from ..._graphs.tiling import wrapped_axes
@@ -53,6 +53,17 @@ class _Kind(NamedTuple):
     @classmethod
     def of(cls, call: ModelCall, choice: Choice) -> "_Kind":
         return cls(call.shape, call.options, choice)
+
+
+@contextlib.contextmanager
+def refusals_as_patched() -> Iterator[None]:
+    try:
+        yield
+    except (EngineError, Fallback) as error:
+        fallback = Fallback.of(error)
+        raise Patched(
+            fallback.reason, is_temporary=fallback.is_temporary, is_routine=fallback.is_routine
+        ) from None
 
 
 class ModuleServer:
@@ -148,7 +159,9 @@ class ModuleServer:
         with self._errors_as_fallbacks():
             if self._may_look_meanwhile():
                 # On a GPU, looking for changes takes a good part of a step, so the engine starts first.
-                with contextlib.suppress(ModuleChanged, EngineError):  # the code below deals with either
+                with contextlib.suppress(
+                    ModuleChanged, EngineError, Patched
+                ):  # the code below deals with each
                     call, choice = self.call_from(make_call), self._choice(schedule)
                     if _Kind.of(call, choice) in self._served:
                         outcome = self.dispatcher.run(call, choice, self._look_for_changes, step)
@@ -205,8 +218,9 @@ class ModuleServer:
 
     def call_from(self, make_call: MakeCall) -> ModelCall:
         architecture, patches = self.binding.model.architecture, self._patches
-        call = make_call(architecture)
-        return patches.extend(call.with_options(patches.options, {}), architecture) if patches else call
+        with refusals_as_patched():
+            call = make_call(architecture)
+            return patches.extend(call.with_options(patches.options, {}), architecture) if patches else call
 
     def _route_and_run(self, call: ModelCall, schedule: Schedule | None, step: Step | None) -> Served:
         """Whatever stands against the step cache, the call still runs, exactly."""
@@ -284,7 +298,8 @@ class ModuleServer:
         self._served.clear()
         self.hints.clear()
         try:
-            self._patches = live.audit()
+            with refusals_as_patched():
+                self._patches = live.audit()
             has_merged = live.merge_loras(self.return_weights)
             model = live.read()
             is_known = self._weights and self._weights.covers(live.tensors()) and self._is_bound_to(model)

@@ -1,6 +1,7 @@
 """Hands a WebUI's denoiser, ControlNet and VAE calls to their servers, and records what ran each image."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,7 +13,8 @@ from modules import paths, sd_models, shared
 from torch.utils.hooks import RemovableHandle
 
 from ..._base.device import has_own_memory
-from ..._base.errors import EngineError, Fallback
+from ..._base.errors import EngineError, Fallback, Patched
+from ..._base.profiles import CallShape
 from ..._models.architecture import Role
 from ..._models.call import Outputs
 from ..._models.denoiser import DenoiserCall
@@ -23,11 +25,20 @@ from ..._runtime.router import NoRoute
 from ..._runtime.step_cache.schedule import OFF
 from ..._store.engine import Unreadable
 from ..._store.store import Store
-from .._server.report import NEEDS_AN_ENGINE, Console, ControlNetFallback, LossyModes
-from .._server.server import ModuleServer
+from .._server.layer_server import LayerServer
+from .._server.report import (
+    NEEDS_AN_ENGINE,
+    NEEDS_THE_WHOLE_CALL,
+    Console,
+    ControlNetFallback,
+    LossyModes,
+    ServedByLayer,
+)
+from .._server.server import ModuleServer, refusals_as_patched
 from . import automatic, dropdown, step_cache
 from .components import CONTROLNET, DECODER, TRANSFORMER, UNET, component_of
 from .infotext import Infotext
+from .layers import CheckOptions, WebUILayers
 from .live import WebUIDecoder, WebUIModule
 from .pass_modes import PassModes
 from .quantised import QuantisedEngines
@@ -51,6 +62,8 @@ class Adapter:
         self.infotext: Infotext | None = None
         self.servers: WeakKeyDictionary[torch.nn.Module, ModuleServer] = WeakKeyDictionary()
         """The servers of the loaded denoiser and VAE decoder, and of the ControlNets that have run."""
+        self._layer_server: LayerServer | None = None
+        """The server of the loaded UNet's layers, once a patch has kept it from an engine for whole calls."""
         self.sampling: step_cache.Pass | None = None
         self.quantised = QuantisedEngines()
         self._modes: PassModes | None = None
@@ -63,6 +76,8 @@ class Adapter:
         self._bypass: Fallback | None = None
         """Why the steps of this pass do not reach our hook, if they do not."""
         self._latest_fallback: Fallback | None = None
+        self._patch: Fallback | None = None
+        """The refusal of the UNet's current call, which is reported once it is known what ran its layers."""
         self._hooks: list[RemovableHandle] = []
         self._console = Console()
 
@@ -76,11 +91,17 @@ class Adapter:
     def release(self) -> None:
         """The WebUI is about to drop, move or overwrite its model."""
         with self.lock:
-            for server in self.servers.values():
+            for server in self.all_servers():
                 server.close()
             while self._hooks:
                 self._hooks.pop().remove()
             self.servers.clear()
+            self._layer_server = None
+
+    def all_servers(self, module: torch.nn.Module | None = None) -> list[ModuleServer]:
+        """Returns the servers of one module or of all, with that of the UNet's layers."""
+        servers = [*self.servers.values(), *filter(None, [self._layer_server])]
+        return [each for each in servers if module is None or each.live.is_of(module)]
 
     def before_step(self, denoiser: Any) -> None:
         """Every sampler announces its steps, even in a pass that an extension runs without our script."""
@@ -91,10 +112,10 @@ class Adapter:
                 if self.infotext is None or not self.infotext.continues_in(denoiser.p):
                     self.infotext = Infotext(denoiser.p, self.store)
                 self._begin_speed_modes(denoiser.p)
-                self._bypass = None
+                self._bypass = self._patch = None
                 if not dropdown.is_switched_on():
                     self.release()
-                for server in self.servers.values():
+                for server in self.all_servers():
                     server.begin_job()
             self._step_is_unreported = True
 
@@ -103,7 +124,7 @@ class Adapter:
         with self.lock:
             self._report_a_step_that_passed_us()
             self._modes = None
-            for server in self.servers.values():
+            for server in self.all_servers():
                 self._end_job(server)
             if self._builds_listed != self.builds.built:  # here, no job is reading the WebUI's list
                 self._builds_listed = self.builds.built
@@ -119,13 +140,7 @@ class Adapter:
             checkpoint = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
             name = getattr(checkpoint, "name_for_extra", None) if module is webui.loaded_unet() else None
             live = (WebUIDecoder if component is DECODER else WebUIModule)(module, webui, name)
-            on_demand = AutomaticBuilds(
-                self.builds,
-                is_on=lambda: automatic.is_on(self.store),
-                may_refit=lambda: not webui.offloads_after_a_pass(),
-                on_stage=_announce_cut,
-            )
-            server = self.servers[module] = ModuleServer(live, self.store, on_demand)
+            server = self.servers[module] = ModuleServer(live, self.store, self._on_demand())
             first_layer = dict(module.named_modules()).get(component.first_layer)
             if first_layer is not None and has_own_memory(webui.device):
                 self._hooks.append(first_layer.register_forward_pre_hook(lambda *_: self._on_pytorch(server)))
@@ -167,7 +182,8 @@ class Adapter:
             try:
                 if torch.is_grad_enabled():
                     raise Fallback("the call needs gradients, which engines do not compute")
-                check_arguments()
+                with refusals_as_patched():
+                    check_arguments()
                 served = modes.serve(server, make_call, schedule, step) if modes else server.serve(make_call)
             except Fallback as fallback:
                 self._report(module, fallback)
@@ -214,6 +230,53 @@ class Adapter:
         finally:
             self._is_tiled = was_tiled
 
+    @contextlib.contextmanager
+    def by_layer(
+        self, unet: torch.nn.Module, shape: CallShape, check_options: CheckOptions | None = None
+    ) -> Iterator[None]:
+        """Surrounds the UNet's own pass. If a patch is why that runs, an engine runs the other layers."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.lock)
+            served = None
+            if patch := self._patch_on(unet):
+                self._step_is_unreported = False
+                try:
+                    served = stack.enter_context(self._layers_of(unet, check_options).serving(shape, patch))
+                except Fallback as fallback:
+                    self._console.tell(f"SD Engines runs no layer on an engine: {fallback}.", logging.INFO)
+                    self._report(unet, Fallback(patch.reason))
+            yield
+        if served and patch:
+            self._report_by_layer(unet, served if served.on_engine else Fallback(patch.reason))
+
+    def _patch_on(self, unet: torch.nn.Module) -> Fallback | None:
+        """Takes the reason why a patch keeps this call from an engine for whole calls, if one does."""
+        if unet is not self.webui.loaded_unet() or not (server := self._active_server(unet)):
+            return None
+        patch, self._patch = self._patch, None
+        if patch is None and "forward" in vars(unet) and not torch.is_grad_enabled():
+            try:  # An extension's `forward` has the call, and may never pass it to our hook.
+                server.prepare()
+            except Fallback as fallback:
+                patch = fallback if isinstance(fallback, Patched) else None
+        if patch:
+            self._on_pytorch(server)
+        return patch
+
+    def _layers_of(self, unet: torch.nn.Module, check_options: CheckOptions | None) -> LayerServer:
+        if not (self._layer_server and self._layer_server.live.is_of(unet)):
+            live = WebUILayers(unet, self.webui, check_options)
+            self._layer_server = LayerServer(live, self.store, self._on_demand())
+        return self._layer_server
+
+    def _on_demand(self) -> AutomaticBuilds:
+        return AutomaticBuilds(
+            self.builds,
+            is_on=lambda: automatic.is_on(self.store),
+            may_refit=lambda: not self.webui.offloads_after_a_pass(),
+            on_stage=_announce_cut,
+        )
+
     def _decode(self, server: ModuleServer, latent: torch.Tensor) -> Served | Fallback:
         if self._is_tiled:
             return Fallback("the WebUI decodes in tiles")
@@ -236,8 +299,10 @@ class Adapter:
         return {each.recipe.architecture for each in decoders}, [x for x, each in known.items() if not each]
 
     def _active_server(self, module: torch.nn.Module) -> ModuleServer | None:
-        """None if engines are switched off, or if the call is a self-check's own."""
+        """None if engines are off, if the call is a self-check's own, or if it runs layer by layer."""
         if not (self._is_enabled and dropdown.is_switched_on()):
+            return None
+        if self._layer_server and self._layer_server.is_in_pass and self._layer_server.live.is_of(module):
             return None
         server = self.server_for(module)
         return None if server.is_being_checked else server
@@ -257,6 +322,9 @@ class Adapter:
 
     def _report_a_step_that_passed_us(self) -> None:
         """A step misses our hook in other families, and under an extension that runs the blocks itself."""
+        if self._patch:  # the refused call never reached the UNet's own forward pass
+            patch, self._patch = self._patch, None
+            self._report(self.webui.loaded_unet(), Fallback(patch.reason))
         was_unreported, self._step_is_unreported = self._step_is_unreported, False
         if was_unreported and dropdown.is_switched_on():
             unet = self.webui.loaded_unet()
@@ -271,6 +339,14 @@ class Adapter:
     def _report(self, module: torch.nn.Module | None, outcome: Served | Fallback) -> None:
         self._latest_fallback = Fallback.of(outcome) if isinstance(outcome, Fallback) else None
         is_denoiser = module is self.webui.loaded_unet()
+        if (
+            isinstance(outcome, Patched)
+            and module is not None
+            and is_denoiser
+            and component_of(module) is UNET
+        ):
+            self._patch = Fallback.of(outcome)
+            return
         if isinstance(outcome, Fallback) and not is_denoiser:
             named = _naming_the_model(outcome, CONTROLNET.noun)
             outcome = ControlNetFallback(named.reason, is_routine=named.is_routine)
@@ -283,11 +359,24 @@ class Adapter:
             )
         if isinstance(outcome, Fallback):
             self._console.tell_fallback("the denoiser" if is_denoiser else "the ControlNet", outcome)
-            if is_denoiser and (modes := self._modes):
-                if modes.chosen.step_cache_name != OFF:
-                    self._report_uncached(NEEDS_AN_ENGINE)
-                if reason := modes.unquantised or (modes.precision and NEEDS_AN_ENGINE):
-                    self._report_unquantised(reason)
+            if is_denoiser:
+                self._report_no_speed_modes(NEEDS_AN_ENGINE)
+
+    def _report_by_layer(self, unet: torch.nn.Module, outcome: ServedByLayer | Fallback) -> None:
+        if isinstance(outcome, Fallback):
+            self._report(unet, outcome)
+            return
+        if self.infotext is not None:
+            self.infotext.note(outcome)
+        self._console.tell_by_layer("the denoiser", outcome)
+        self._report_no_speed_modes(NEEDS_THE_WHOLE_CALL)
+
+    def _report_no_speed_modes(self, reason: str) -> None:
+        if modes := self._modes:
+            if modes.chosen.step_cache_name != OFF:
+                self._report_uncached(reason)
+            if modes.unquantised or modes.precision:
+                self._report_unquantised(modes.unquantised or reason)
 
     def _begin_speed_modes(self, job: Any) -> None:
         assert self.infotext is not None

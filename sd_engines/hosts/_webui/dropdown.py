@@ -29,7 +29,9 @@ class Option(sd_unet.SdUnetOption):  # type: ignore[misc]
 def options(store: Store) -> list[Option]:
     labels = [ALWAYS]
     with contextlib.suppress(EngineError):  # the tab reports an unreadable store
-        labels += sorted(engine.label for engine in store.engines() if engine.role is Role.DENOISER)
+        # A job's patches decide among the engines with graph options, so there is no need to name one.
+        plain = (engine for engine in store.engines() if not engine.recipe.options)
+        labels += sorted(engine.label for engine in plain if engine.role is Role.DENOISER)
     return list(map(Option, labels))
 
 

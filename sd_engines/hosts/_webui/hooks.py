@@ -13,10 +13,12 @@ from modules import script_callbacks, sd_samplers_common, sd_unet, shared
 
 from ..._apps.build_routes import add_build_routes
 from ..._apps.routes import make_router
+from ..._base.profiles import CallShape
 from . import automatic, dropdown, step_cache
 from .adapter import Adapter
 from .axes import add_axes
 from .controls import SpeedModeControls
+from .layers import CheckOptions
 from .pasting import pasted_values
 from .service import WebUIService
 
@@ -75,6 +77,30 @@ def serve_decoders(adapter: Adapter, *class_names: str) -> None:
 
     for name in class_names:
         wrap_if_present(f"{name}.forward", forward)
+
+
+def serve_layers(
+    adapter: Adapter, unet_class: type, method: str = "forward", check_options: CheckOptions | None = None
+) -> None:
+    """Has an engine run a patched UNet's layers. Call it before the hook for whole calls is set."""
+
+    def forward(original: Callable[..., Any], unet: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if getattr(torch.compiler, "is_compiling", bool)():
+            return original(unet, *args, **kwargs)
+        given = dict(zip(("x", "timesteps", "context"), args, strict=False)) | kwargs
+        match [getattr(given.get(name), "shape", None) for name in ("x", "context")]:
+            case [(batch, _, height, width), (_, length, _)] if unet is adapter.webui.loaded_unet():
+                with adapter.by_layer(unet, CallShape(batch, height, width, length), check_options):
+                    return original(unet, *args, **kwargs)
+        return original(unet, *args, **kwargs)
+
+    def call(original: Callable[..., Any], unet: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if "forward" in vars(unet):  # an extension's, which may call the blocks by itself
+            return forward(original, unet, *args, **kwargs)
+        return original(unet, *args, **kwargs)
+
+    wrap(unet_class, method, forward)
+    wrap(unet_class, "__call__", call)
 
 
 def wrap_if_present(method: str, around: Callable[..., Any]) -> None:

@@ -7,7 +7,7 @@ from ..._base.errors import Fallback, on_one_line
 from ..._runtime.dispatch import Served
 from ..._runtime.listing import with_engine_names
 from ..._store.store import Store
-from .._server.report import MODE_FIELDS, LossyModes, Report
+from .._server.report import MODE_FIELDS, LossyModes, Outcome, Report
 
 _NOTE_PREFIX = "SD Engines: "
 
@@ -34,7 +34,7 @@ class Infotext:
         self.report.hires_modes = self.report.hires_modes or LossyModes()
         self._write()
 
-    def note(self, outcome: Served | Fallback) -> None:
+    def note(self, outcome: Outcome) -> None:
         if self.report.add(outcome):
             self._write()
 

@@ -115,7 +115,7 @@ class WebUIService:
 
     def remove(self, engine_id: str) -> None:
         with self._adapter.lock:
-            for server in self._adapter.servers.values():
+            for server in self._adapter.all_servers():
                 if server.is_open:
                     server.dispatcher.forget(engine_id)
             self.store.remove(engine_id)
@@ -193,7 +193,7 @@ class WebUIService:
             with adapter.lock, self._webui.on_the_device(role):
                 server = adapter.server_for(module)
                 server.binding.encode_prompts = lambda: encoded
-                for each in adapter.servers.values():
+                for each in adapter.all_servers():
                     each.begin_job()
                 try:
                     server.prepare()  # this has the WebUI merge the LoRAs
@@ -211,7 +211,7 @@ class WebUIService:
                     adapter.release()
                     raise
                 server.binding.encode_prompts = None  # the next checkpoint has another text encoder
-                for each in adapter.servers.values():
+                for each in adapter.all_servers():
                     each.begin_job()
                 adapter.after_pass()
 
