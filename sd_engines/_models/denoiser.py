@@ -49,8 +49,11 @@ class Denoiser(Architecture):
     in_channels: int
     out_channels: int
     context_width: int
+    """The width of the prompt's tokens, or 0 if the model has no cross-attention."""
     label_width: int | None
     """The width of `y`, if the model takes one."""
+    guidance_width: int | None = None
+    """The width of the embedded guidance scale, if the model takes one."""
 
     never_quantised: ClassVar[tuple[str, ...]]
     """Patterns for the layers that are too sensitive to quantise, or too small to gain from it."""
@@ -82,6 +85,11 @@ class Denoiser(Architecture):
         """The indices of the `residuals` that a T2I-Adapter adds to."""
         return ()
 
+    @property
+    def embedding_width(self) -> int | None:
+        """The width of a call's `embedding`, if the model takes one."""
+        return None
+
     def require_size(self, latent_height: int, latent_width: int) -> None:
         """Raises for a latent that the model itself cannot take."""
 
@@ -100,7 +108,9 @@ class Denoiser(Architecture):
             latent, timesteps = (torch.cat([x.chunk(2)[0]] * 2) for x in (latent, timesteps))
         context = draw.noise(shape.context_length, self.context_width)
         y = draw.noise(self.label_width) if self.label_width else None
-        return DenoiserCall(latent, timesteps, context, y)
+        guidance = draw.noise(self.guidance_width) if self.guidance_width else None
+        embedding = draw.noise(self.embedding_width) if self.embedding_width else None
+        return DenoiserCall(latent, timesteps, context, y, guidance=guidance, embedding=embedding)
 
 
 @dataclass(frozen=True)
@@ -123,6 +133,10 @@ class DenoiserCall(ModelCall):
     """The cosines and the sines of the rotary position embedding (RoPE)."""
     size: CallShape | None = None
     """The height, width and frames, where the latent is made of tokens and does not show them."""
+    guidance: torch.Tensor | None = None
+    """The embedded guidance scale of a latent consistency model (LCM): diffusers' `timestep_cond`."""
+    embedding: torch.Tensor | None = None
+    """A class embedding or a ControlNet Union's task embedding, which is added to the time embedding."""
 
     @classmethod
     def checked(
@@ -133,12 +147,18 @@ class DenoiserCall(ModelCall):
         context: torch.Tensor,
         y: torch.Tensor | None = None,
         control: Sequence[torch.Tensor] | None = None,
+        *,
+        guidance: torch.Tensor | None = None,
+        embedding: torch.Tensor | None = None,
     ) -> "DenoiserCall":
         """Checks a caller's arguments, and makes the call. One timestep may stand for the whole batch."""
         require("latent", latent, "batch", architecture.in_channels, "height", "width")
         architecture.require_size(*latent.shape[2:])
         batch = len(latent)
-        require("context", context, batch, "length", architecture.context_width)
+        if architecture.context_width:
+            require("context", context, batch, "length", architecture.context_width)
+        else:
+            context = latent.new_empty(batch, 0, 0)
 
         if isinstance(timesteps, int | float | np.number):
             timesteps = torch.tensor(float(timesteps))
@@ -153,8 +173,19 @@ class DenoiserCall(ModelCall):
         elif y is not None:
             raise EngineError(f"This {architecture.family} UNet takes no y.", remedy="Leave it out.")
 
+        if architecture.guidance_width and guidance is None:  # Its projection has no bias.
+            guidance = latent.new_zeros(1, architecture.guidance_width)
+        if architecture.embedding_width and embedding is None:
+            raise EngineError(
+                f"This {architecture.family} model needs class labels or a control type, and got none.",
+                remedy="Run it in its diffusers pipeline, with sd_engines.accelerate.",
+            )
+        guidance = _in_each_row("guidance embedding", guidance, batch, architecture.guidance_width)
+        embedding = _in_each_row("class or task embedding", embedding, batch, architecture.embedding_width)
+
+        call = cls(latent, timesteps, context, y, guidance=guidance, embedding=embedding)
         if control is None:
-            return cls(latent, timesteps, context, y)
+            return call
         if not (residuals := architecture.residuals):
             raise EngineError(
                 f"An engine for {architecture.family} takes no control.", remedy="Leave it out."
@@ -164,10 +195,9 @@ class DenoiserCall(ModelCall):
                 f"control must be a list of {len(residuals)} tensors for this UNet.",
                 remedy="Pass a ControlNet's down-block residuals, then its middle one.",
             )
-        call = cls(latent, timesteps, context, y, tuple(control))
         for index, shape in enumerate(call._residual_shapes(architecture)):
             require(f"control[{index}]", control[index], *shape)
-        return call
+        return replace(call, control=tuple(control))
 
     def with_residuals(
         self, architecture: Denoiser, control: Residuals, adapter: Residuals
@@ -207,7 +237,8 @@ class DenoiserCall(ModelCall):
         return bool(self.adapter)
 
     def map(self, change: Change) -> "DenoiserCall":
-        y, hint, mask = (None if x is None else change(x) for x in (self.y, self.hint, self.mask))
+        optional = self.y, self.hint, self.mask, self.guidance, self.embedding
+        y, hint, mask, guidance, embedding = (None if x is None else change(x) for x in optional)
         control, adapter, rope = (
             tuple(map(change, each)) for each in (self.control, self.adapter, self.rope)
         )
@@ -222,6 +253,8 @@ class DenoiserCall(ModelCall):
             hint=hint,
             mask=mask,
             rope=rope,
+            guidance=guidance,
+            embedding=embedding,
             extra=mapped(self.extra, change),
         )
 
@@ -230,9 +263,16 @@ class DenoiserCall(ModelCall):
         return self if times == 1 else replace(self, context=self.context.repeat(1, times, 1))
 
     def inputs(self) -> dict[str, torch.Tensor]:
-        named = {"latent": self.latent, "timesteps": self.timesteps, "context": self.context}
-        optional = ("y", self.y), ("hint", self.hint), ("mask", self.mask)
-        named |= {name: x for name, x in optional if x is not None}
+        named = {"latent": self.latent, "timesteps": self.timesteps}
+        optional = {
+            "context": self.context if self.context.shape[-1] else None,
+            "y": self.y,
+            "hint": self.hint,
+            "mask": self.mask,
+            "guidance": self.guidance,
+            "embedding": self.embedding,
+        }
+        named |= {name: x for name, x in optional.items() if x is not None}
         for kind, residuals in (("control", self.control), ("adapter", self.adapter)):
             named |= {f"{kind}.{index}": x for index, x in enumerate(residuals)}
         return named | dict(zip(_ROPE, self.rope, strict=False)) | dict(self.extra)
@@ -254,6 +294,16 @@ def row_timesteps(inputs: Tensors) -> torch.Tensor:
 def conditioning_in(inputs: Tensors) -> list[torch.Tensor]:
     """Returns the inputs that tell one guidance branch from another: the prompt's and the graph options'."""
     return [x for name, x in inputs.items() if name.partition(".")[0] not in _NO_CONDITIONING]
+
+
+def _in_each_row(noun: str, x: torch.Tensor | None, batch: int, width: int | None) -> torch.Tensor | None:
+    """Checks an embedding, of which one row may stand for the whole batch."""
+    if x is None:
+        return None
+    if width is None:
+        raise EngineError(f"This model takes no {noun}.", remedy="Leave it out.")
+    rows = 1 if isinstance(x, torch.Tensor) and x.shape[:1] == (1,) else batch
+    return require(f"The {noun}", x, rows, width).expand(batch, width)
 
 
 def _broadcast(x: torch.Tensor, shape: Shape) -> torch.Tensor:

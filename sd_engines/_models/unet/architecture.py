@@ -23,12 +23,14 @@ from .bridge import UNetBridge
 from .cross_attention import TOKEN_AXES
 from .diffusers_format import checkpoint_names, from_diffusers
 from .eager import EagerUNet
+from .embeddings import in_the_graph
 from .graph import write_unet
 from .layerwise import write_layer
 from .options import options_of
+from .union import UnionBridge
 
 _AREA_FACTORS = {Downsample: 0.25, Upsample: 4.0}
-_KINDS_OF_INPUT = {4: "", 5: " depth", 8: " pix2pix", 9: " inpainting"}
+_KINDS_OF_INPUT = {4: "", 5: " depth", 7: " upscaler", 8: " pix2pix", 9: " inpainting"}
 
 
 class _Limits(Limits):
@@ -61,6 +63,9 @@ class UNetArchitecture(Denoiser):
     """The output blocks. A ControlNet has none, and its hint encoder stays on PyTorch."""
     norm_groups: int = 32
     norm_eps: float = 1e-5
+    guidance_width: int | None = None
+    takes_embedding: bool = False
+    """Whether PyTorch computes a term of the time embedding: a UNet's class, or a ControlNet Union's task."""
 
     is_launch_bound = True
     never_quantised = ("input_blocks.0.0", "out.2", "*emb*", "*.attn2.to_[kv]")
@@ -70,7 +75,7 @@ class UNetArchitecture(Denoiser):
         return {ours.removesuffix(".weight"): name.removesuffix(".weight") for ours, name in names.items()}
 
     def readings(self, weights: Weights) -> Iterable[Weights]:
-        weights = without_hint_encoder(weights)
+        weights = in_the_graph(weights, self.takes_embedding)
         return weights, from_diffusers(self, weights)
 
     def write(self, layers: Layers, spec: GraphSpec) -> Graph:
@@ -98,8 +103,8 @@ class UNetArchitecture(Denoiser):
                 peak_scores = max(peak_scores, layer.heads * area**2)
             peak_channels = max(peak_channels, area * channels)
         return _Limits(
-            usual_context_length=77,
-            repeats_context=True,
+            usual_context_length=77 if self.context_width else 0,
+            repeats_context=bool(self.context_width),
             is_xl=self.is_xl,
             upsampling_multiple=1 << (self.levels - 1),
             peak_channels=peak_channels,
@@ -108,7 +113,7 @@ class UNetArchitecture(Denoiser):
 
     @property
     def bridge(self) -> UNetBridge:
-        return UNetBridge(self)
+        return UnionBridge(self) if self.is_union else UNetBridge(self)
 
     @cached_property
     def blocks(self) -> Sequence[str]:
@@ -129,7 +134,17 @@ class UNetArchitecture(Denoiser):
 
     @property
     def shares_pairs(self) -> bool:
-        return self.label_width is None and not self.is_controlnet
+        has_label = self.label_width or self.guidance_width or self.takes_embedding
+        reads_context_first = any(transformer.only_cross_attention for transformer in self.transformers)
+        return not (has_label or reads_context_first or self.is_controlnet)
+
+    @property
+    def embedding_width(self) -> int | None:
+        return self.time_width if self.takes_embedding else None
+
+    @property
+    def is_union(self) -> bool:
+        return self.is_controlnet and self.takes_embedding
 
     @property
     def is_controlnet(self) -> bool:
@@ -137,7 +152,9 @@ class UNetArchitecture(Denoiser):
 
     def controlnet(self) -> "UNetArchitecture":
         """Returns the architecture of this UNet's usual ControlNet, which is a copy of its encoder."""
-        return replace(self, in_channels=4, out_channels=0, decoder=())
+        return replace(
+            self, in_channels=4, out_channels=0, decoder=(), guidance_width=None, takes_embedding=False
+        )
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
@@ -200,7 +217,12 @@ class UNetArchitecture(Denoiser):
 
     @property
     def settings(self) -> Sequence[object]:
-        return [transformer.heads for transformer in self.transformers], self.norm_groups, self.norm_eps
+        """Those that the usual UNets lack are listed only where they are set, so that stored keys hold."""
+        rare = [
+            f"{each.name}.only_cross_attention" for each in self.transformers if each.only_cross_attention
+        ]
+        rare += ["embedding"] * self.takes_embedding
+        return [each.heads for each in self.transformers], self.norm_groups, self.norm_eps, *rare
 
     @cached_property
     def is_xl(self) -> bool:
@@ -210,18 +232,21 @@ class UNetArchitecture(Denoiser):
     @cached_property
     def family(self) -> str:
         if not self.is_xl:
-            name = "SD 2.x" if self.transformers[0].linear_projection else "SD 1.x"
-        elif len(self.middle) == 1:
+            name = "SD 2.x" if any(each.linear_projection for each in self.transformers) else "SD 1.x"
+        elif len(self.middle) == 1 and self.transformers:
             name = "SSD-1B" if max(transformer.depth for transformer in self.transformers) > 2 else "Vega"
         else:
             name = "SDXL refiner" if self.levels == 4 else "SDXL"
         if self.is_controlnet:
-            return f"{name} ControlNet"
-        return name + _KINDS_OF_INPUT.get(self.in_channels, f" with {self.in_channels} input channels")
+            return f"{name}{' small' * (not self.context_width)} ControlNet{' Union' * self.is_union}"
+        kind = _KINDS_OF_INPUT.get(self.in_channels, f" with {self.in_channels} input channels")
+        return f"{name}{' LCM' * bool(self.guidance_width)}{kind}"
 
     def tensor_shapes(self) -> TensorShapes:
         yield from affine("time_embed.0", self.time_width, self.width)
         yield from affine("time_embed.2", self.time_width, self.time_width)
+        if self.guidance_width is not None:
+            yield "time_embed.cond_proj.weight", (self.width, self.guidance_width)
         if self.label_width is not None:
             yield from affine("label_emb.0.0", self.time_width, self.label_width)
             yield from affine("label_emb.0.2", self.time_width, self.time_width)
@@ -256,11 +281,12 @@ class UNetArchitecture(Denoiser):
     def _transformer_tensors(self, transformer: Transformer) -> TensorShapes:
         name, channels = transformer.name, transformer.channels
         kernel = () if transformer.linear_projection else (1, 1)
+        first_width = self.context_width if transformer.only_cross_attention else channels
         yield from affine(f"{name}.norm", channels)
         yield from affine(f"{name}.proj_in", channels, channels, *kernel)
         for index in range(transformer.depth):
             block = f"{name}.transformer_blocks.{index}"
-            for attention, source_width in (("attn1", channels), ("attn2", self.context_width)):
+            for attention, source_width in (("attn1", first_width), ("attn2", self.context_width)):
                 yield f"{block}.{attention}.to_q.weight", (channels, channels)
                 yield f"{block}.{attention}.to_k.weight", (channels, source_width)
                 yield f"{block}.{attention}.to_v.weight", (channels, source_width)
@@ -270,7 +296,3 @@ class UNetArchitecture(Denoiser):
             for norm in ("norm1", "norm2", "norm3"):
                 yield from affine(f"{block}.{norm}", channels)
         yield from affine(f"{name}.proj_out", channels, channels, *kernel)
-
-
-def without_hint_encoder(weights: Weights) -> Weights:
-    return weights.only(lambda name: not name.startswith(("input_hint_block.", "controlnet_cond_embedding.")))

@@ -21,8 +21,11 @@ class Transformer:
     name: str
     channels: int
     depth: int
+    """The number of transformer blocks. SDXL's small ControlNets have a transformer with none."""
     heads: int
     linear_projection: bool
+    only_cross_attention: bool = False
+    """Whether a block's first attention reads the context too, as in the x4 upscaler."""
 
 
 @dataclass(frozen=True)
@@ -67,3 +70,7 @@ class UNetSettings:
     """The head count of a transformer, given its name, its channels and its level."""
     norm_groups: int = 32
     norm_eps: float = 1e-5
+    only_cross_attention: Callable[[int], bool] = lambda level: False
+    """Whether the input and output blocks on a level have no self-attention."""
+    has_class_embedding: bool = False
+    """Whether the model has a class embedding that its graph does not compute from `y`."""

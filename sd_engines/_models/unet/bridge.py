@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,8 @@ from ..._base.errors import EngineError
 from ..bridge import Bridge, Encode, Translation, on_meta_device, with_weights
 from ..call import Outputs, require
 from ..denoiser import DenoiserCall
-from .diffusers_format import checkpoint_names, config_for
+from .diffusers_format import checkpoint_names, config_for, has_class_embedding
+from .embeddings import embedding_given
 
 if TYPE_CHECKING:
     from .architecture import UNetArchitecture  # noqa: F401
@@ -32,22 +34,9 @@ class UNetBridge(Bridge["UNetArchitecture"]):
 
     @staticmethod
     def run_module(module: Any, call: DenoiserCall, dtype: torch.dtype) -> Outputs:
-        arguments = call.latent.to(dtype), call.timesteps, call.context.to(dtype)
-        extras: dict[str, object] = {"return_dict": False}
-        if call.y is not None and module.config.addition_embed_type:
-            # It joins the pooled text with the embedded sizes, which `y` holds already.
-            extras["added_cond_kwargs"] = {"text_embeds": call.y.to(dtype), "time_ids": call.y[:, :0]}
-        elif call.y is not None:
-            extras["class_labels"] = call.y.to(dtype)
-        if call.hint is not None:
-            if module.config.global_pool_conditions:
-                raise EngineError("This ControlNet gives only the means of its residuals.")
-            skips, middle = module(*arguments, in_its_channel_order(module, call.hint.to(dtype)), **extras)
-            return *skips, middle
-        if call.control:
-            extras["down_block_additional_residuals"] = call.control[:-1]
-            extras["mid_block_additional_residual"] = call.control[-1]
-        return tuple(module(*arguments, **extras))
+        own_layer = "class_embedding" if has_class_embedding(module.config) else None
+        with embedding_given(module, "time_embedding", own_layer, call.embedding):
+            return _run(module, call, dtype)
 
     def with_hints_encoded(self, module: Any, arguments: dict[str, Any], encode: Encode) -> dict[str, Any]:
         hint = in_its_channel_order(module, arguments["controlnet_cond"])
@@ -62,6 +51,7 @@ class UNetBridge(Bridge["UNetArchitecture"]):
         timestep: Any,
         encoder_hidden_states: torch.Tensor,
         class_labels: torch.Tensor | None = None,
+        timestep_cond: torch.Tensor | None = None,
         added_cond_kwargs: Mapping[str, torch.Tensor] | None = None,
         down_block_additional_residuals: Sequence[torch.Tensor] | None = None,
         mid_block_additional_residual: torch.Tensor | None = None,
@@ -74,14 +64,21 @@ class UNetBridge(Bridge["UNetArchitecture"]):
         """Translates a call to a UNet, or to a ControlNet whose `controlnet_cond` is encoded already."""
         from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 
-        y = class_labels if module.config.class_embed_type else None
-        if module.config.addition_embed_type:
-            y = with_sizes(module, added_cond_kwargs or {})
-        call = DenoiserCall.checked(self.model, sample, timestep, encoder_hidden_states, y)
+        call = DenoiserCall.checked(
+            self.model,
+            sample,
+            timestep,
+            encoder_hidden_states,
+            label_of(module, class_labels, added_cond_kwargs),
+            guidance=timestep_cond,
+            embedding=_embedded_class(module, sample, class_labels) if self.model.takes_embedding else None,
+        )
         if controlnet_cond is not None:
             return Translation(
                 call.with_hint(self.model, controlnet_cond),
-                lambda outputs: _scaled(module, outputs, conditioning_scale, guess_mode, return_dict),
+                lambda outputs: controlnet_output(
+                    module, outputs, conditioning_scale, guess_mode, return_dict
+                ),
             )
 
         control: dict[int, torch.Tensor] = {}
@@ -97,6 +94,50 @@ class UNetBridge(Bridge["UNetArchitecture"]):
             call.with_residuals(self.model, control, adapter),
             lambda outputs: UNet2DConditionOutput(*outputs) if return_dict else tuple(outputs),
         )
+
+
+def _run(module: Any, call: DenoiserCall, dtype: torch.dtype) -> Outputs:
+    from diffusers import ControlNetModel
+
+    arguments = call.latent.to(dtype), call.timesteps, call.context.to(dtype)
+    extras: dict[str, object] = {"return_dict": False}
+    if call.y is not None and module.config.addition_embed_type:
+        # It joins the pooled text with the embedded sizes, which `y` holds already.
+        extras["added_cond_kwargs"] = {"text_embeds": call.y.to(dtype), "time_ids": call.y[:, :0]}
+    elif call.y is not None:
+        extras["class_labels"] = call.y.to(dtype)
+    if call.guidance is not None:
+        extras["timestep_cond"] = call.guidance.to(dtype)
+    if call.hint is not None:
+        if module.config.global_pool_conditions:
+            raise EngineError("This ControlNet gives only the means of its residuals.")
+        # Once its hint is fused and its task embedded, a Union is an ordinary ControlNet.
+        forward = module if call.embedding is None else functools.partial(ControlNetModel.forward, module)
+        skips, middle = forward(*arguments, in_its_channel_order(module, call.hint.to(dtype)), **extras)
+        return *skips, middle
+    if call.control:
+        extras["down_block_additional_residuals"] = call.control[:-1]
+        extras["mid_block_additional_residual"] = call.control[-1]
+    return tuple(module(*arguments, **extras))
+
+
+def label_of(
+    module: Any, class_labels: torch.Tensor | None, conditions: Mapping[str, torch.Tensor] | None
+) -> torch.Tensor | None:
+    """Returns the `y` that a pipeline's arguments stand for."""
+    if module.config.addition_embed_type:
+        return with_sizes(module, conditions or {})
+    return class_labels if module.config.class_embed_type == "projection" else None
+
+
+def _embedded_class(unet: Any, latent: torch.Tensor, labels: torch.Tensor | None) -> torch.Tensor:
+    if labels is None:
+        raise EngineError(
+            "class_labels is missing.", remedy="Pass it, since this UNet has a class embedding."
+        )
+    if any(hasattr(layer, "base_layer") for layer in unet.class_embedding.modules()):
+        raise EngineError("A LoRA changes the class embedding.", remedy="Fuse it, and unload its weights.")
+    return torch.atleast_2d(unet.get_class_embed(latent, labels))  # type: ignore[no-any-return,no-untyped-call]
 
 
 def in_its_channel_order(controlnet: Any, image: torch.Tensor) -> torch.Tensor:
@@ -115,7 +156,10 @@ def with_sizes(module: Any, conditions: Mapping[str, torch.Tensor]) -> torch.Ten
     return torch.cat([pooled, sizes.reshape(len(pooled), -1)], dim=1)
 
 
-def _scaled(module: Any, residuals: Outputs, scale: Any, is_guessing: bool, return_dict: bool) -> object:
+def controlnet_output(
+    module: Any, residuals: Outputs, scale: Any, is_guessing: bool, return_dict: bool
+) -> object:
+    """Scales or pools an engine's residuals, and packs them as the module's `forward` does."""
     from diffusers.models.controlnets.controlnet import ControlNetOutput
 
     scales = [scale] * len(residuals)

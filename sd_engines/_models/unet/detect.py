@@ -11,6 +11,7 @@ from .blocks import Block, Downsample, Layer, ResBlock, Transformer, UNetSetting
 _USUAL_CHANNELS = 4
 _USUAL_HEADS = 8
 _USUAL_HEAD_WIDTH = 64
+_GUIDANCE = "time_embed.cond_proj"
 
 
 def detect(shapes: Mapping[str, Shape], settings: UNetSettings) -> UNetArchitecture:
@@ -34,6 +35,7 @@ class _Walk:
         self.settings = settings
         paths = [name.split(".") for name in shapes]
         self.modules = {".".join(path[:end]) for path in paths for end in range(1, len(path))}
+        self.is_controlnet = "zero_convs" in self.modules
         self.channels = 0
         self.level = 0
 
@@ -44,8 +46,8 @@ class _Walk:
             encoder.append(self.block(name))
             skips.append(self.channels)
         middle = self.block("middle_block")
-        decoder, is_controlnet = [], "zero_convs" in self.modules
-        for index, skip in enumerate(() if is_controlnet else reversed(skips)):
+        decoder = []
+        for index, skip in enumerate(() if self.is_controlnet else reversed(skips)):
             self.channels += skip
             decoder.append(self.block(f"output_blocks.{index}"))
 
@@ -53,22 +55,24 @@ class _Walk:
         keys = [
             (f"{transformer.name}.transformer_blocks.0.attn2.to_{part}.weight", 1)
             for transformer in transformers
+            if transformer.depth
             for part in "kv"
         ]
-        if not keys or (decoder and self.level != 0):
+        if decoder and (not keys or self.level != 0):
             raise _not_a_unet("its two halves do not match" if keys else "it has no text attention")
         return UNetArchitecture(
             in_channels=self.size(("input_blocks.0.0.weight", 1), usual=_USUAL_CHANNELS),
-            out_channels=0 if is_controlnet else self.size(*_outputs("out.2"), usual=_USUAL_CHANNELS),
+            out_channels=0 if self.is_controlnet else self.size(*_outputs("out.2"), usual=_USUAL_CHANNELS),
             width=width,
             time_width=self.size(*_outputs("time_embed.0", "time_embed.2")),
-            context_width=self.size(*keys),
+            context_width=self.size(*keys) if keys else 0,
             label_width=self.size(("label_emb.0.0.weight", 1)) if "label_emb.0" in self.modules else None,
             encoder=tuple(encoder),
             middle=middle,
             decoder=tuple(decoder),
             norm_groups=self.settings.norm_groups,
             norm_eps=self.settings.norm_eps,
+            guidance_width=self.size((f"{_GUIDANCE}.weight", 1)) if _GUIDANCE in self.modules else None,
         )
 
     def block(self, name: str) -> Block:
@@ -84,12 +88,19 @@ class _Walk:
         if f"{name}.conv" in self.modules:
             self.level -= 1
             return Upsample(name, self.channels)
-        if depth := len(self.children(f"{name}.transformer_blocks")):
-            linear = any(len(self.shapes.get(f"{name}.proj_{end}.weight", ())) == 2 for end in ("in", "out"))
-            return Transformer(name, self.channels, depth, self.heads(name, linear), linear)
+        depth = len(self.children(f"{name}.transformer_blocks"))
+        if depth or (self.is_controlnet and f"{name}.proj_in" in self.modules):
+            return self.transformer(name, depth)
         witnesses = _outputs(*(f"{name}.{part}" for part in ("in_layers.2", "emb_layers.1", "out_layers.3")))
         in_channels, self.channels = self.channels, self.size(*witnesses)
         return ResBlock(name, in_channels, self.channels)
+
+    def transformer(self, name: str, depth: int) -> Transformer:
+        linear = any(len(self.shapes.get(f"{name}.proj_{end}.weight", ())) == 2 for end in ("in", "out"))
+        if not depth:
+            return Transformer(name, self.channels, 0, 1, linear)
+        only_cross = not name.startswith("middle_block") and self.settings.only_cross_attention(self.level)
+        return Transformer(name, self.channels, depth, self.heads(name, linear), linear, only_cross)
 
     def heads(self, name: str, linear: bool) -> int:
         if self.settings.heads:

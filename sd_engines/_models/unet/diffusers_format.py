@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _OUTER_LAYERS = {
     "time_embedding.linear_1": "time_embed.0",
     "time_embedding.linear_2": "time_embed.2",
+    "time_embedding.cond_proj": "time_embed.cond_proj",
     "add_embedding.linear_1": "label_emb.0.0",
     "add_embedding.linear_2": "label_emb.0.2",
     "class_embedding.linear_1": "label_emb.0.0",
@@ -46,7 +47,7 @@ _REPRODUCED: dict[str, tuple[object, ...]] = {
     "addition_embed_type": (None, "text_time"),
     "attention_type": ("default",),
     "center_input_sample": (False,),
-    "class_embed_type": (None, "projection"),
+    "class_embed_type": (None, "projection", "simple_projection", "timestep", "identity"),
     "class_embeddings_concat": (False,),
     "cross_attention_norm": (None,),
     "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
@@ -56,7 +57,7 @@ _REPRODUCED: dict[str, tuple[object, ...]] = {
     "freq_shift": (0,),
     "mid_block_scale_factor": (1,),
     "mid_block_type": ("UNetMidBlock2DCrossAttn", "UNetMidBlock2D"),
-    "only_cross_attention": (False,),
+    "only_cross_attention": (False, True),
     "resnet_out_scale_factor": (1,),
     "resnet_skip_time_act": (False,),
     "resnet_time_scale_shift": ("default",),
@@ -139,7 +140,7 @@ def settings_from_config(config: Mapping[str, Any]) -> UNetSettings:
     require_reproduced("UNet", config, _REPRODUCED)
     # Despite its name, `attention_head_dim` holds head counts.
     heads = config.get("num_attention_heads") or config.get("attention_head_dim", 8)
-    per_level = list(heads) if isinstance(heads, list | tuple) else [heads]
+    per_level, only_cross = _as_list(heads), _as_list(config.get("only_cross_attention") or False)
     groups, eps = config.get("norm_num_groups", 32), config.get("norm_eps", 1e-5)
     if not (
         per_level
@@ -152,8 +153,24 @@ def settings_from_config(config: Mapping[str, Any]) -> UNetSettings:
             remedy="Restore its config.json.",
         )
     return UNetSettings(
-        lambda _name, _channels, level: per_level[min(level, len(per_level) - 1)], groups, eps
+        lambda _name, _channels, level: per_level[min(level, len(per_level) - 1)],
+        groups,
+        eps,
+        lambda level: bool(only_cross[min(level, len(only_cross) - 1)]),
+        has_class_embedding(config),
     )
+
+
+def has_class_embedding(config: Mapping[str, Any]) -> bool:
+    """Whether the model has one that PyTorch computes. A lone projection is the graph's own, of `y`."""
+    kind = config.get("class_embed_type")
+    if kind == "projection":
+        return config.get("addition_embed_type") is not None
+    return kind is not None or config.get("num_class_embeds") is not None
+
+
+def _as_list(option: Any) -> list[Any]:
+    return list(option) if isinstance(option, list | tuple) else [option]
 
 
 def config_for(architecture: UNetArchitecture) -> dict[str, Any]:
@@ -174,7 +191,11 @@ def config_for(architecture: UNetArchitecture) -> dict[str, Any]:
         "mid_block_type": "UNetMidBlock2DCrossAttn" if middle else "UNetMidBlock2D",
         "transformer_layers_per_block": down_depths,
         "attention_head_dim": [heads.get(width, 1) for width in channels],
-        "use_linear_projection": architecture.transformers[0].linear_projection,
+        "use_linear_projection": any(each.linear_projection for each in architecture.transformers),
+        "only_cross_attention": [
+            any(each.only_cross_attention for each in level[0] if isinstance(each, Transformer))
+            for level in down
+        ],
         "cross_attention_dim": architecture.context_width,
         "norm_num_groups": architecture.norm_groups,
         "norm_eps": architecture.norm_eps,
@@ -191,6 +212,7 @@ def config_for(architecture: UNetArchitecture) -> dict[str, Any]:
         "up_block_types": [f"{'CrossAttn' * any(_depths(level))}UpBlock2D" for level in up],
         "reverse_transformer_layers_per_block": list(map(_depths, up)),
         "time_embedding_dim": architecture.time_width,
+        "time_cond_proj_dim": architecture.guidance_width,
     }
 
 

@@ -86,7 +86,12 @@ class _Pass:
         call, half = self.call, self.architecture.width // 2
         frequencies = torch.exp(-math.log(10_000) * torch.arange(half, dtype=torch.float32) / half)
         angles = call.timesteps.float()[:, None] * frequencies.to(call.timesteps.device)
-        time = self.mlp("time_embed", torch.cat([angles.cos(), angles.sin()], dim=1).to(self.dtype))
+        sinusoids = torch.cat([angles.cos(), angles.sin()], dim=1).to(self.dtype)
+        if call.guidance is not None:
+            sinusoids = sinusoids + self.affine("time_embed.cond_proj", call.guidance.to(self.dtype))
+        time = self.mlp("time_embed", sinusoids)
+        if call.embedding is not None:
+            time = time + call.embedding.to(self.dtype)
         return time if call.y is None else time + self.mlp("label_emb.0", call.y.to(self.dtype))
 
     def block(self, block: Block, x: torch.Tensor, next_skip: torch.Tensor | None = None) -> torch.Tensor:
@@ -128,7 +133,9 @@ class _Pass:
         h = self.affine(f"{name}.proj_in", h) if is_linear else h
         for block in (f"{name}.transformer_blocks.{index}" for index in range(transformer.depth)):
             normal = self.layer_norm(f"{block}.norm1", h)
-            query, key, value = (self.affine(f"{block}.attn1.to_{each}", normal) for each in "qkv")
+            source = self.context if transformer.only_cross_attention else normal
+            query = self.affine(f"{block}.attn1.to_q", normal)
+            key, value = (self.affine(f"{block}.attn1.to_{each}", source) for each in "kv")
             h = h + self.affine(f"{block}.attn1.to_out.0", _attention(query, key, value, heads))
             mixed = self.cross_attention(f"{block}.attn2", self.layer_norm(f"{block}.norm2", h), heads)
             h = h + self.affine(f"{block}.attn2.to_out.0", mixed)

@@ -58,4 +58,5 @@ FAMILIES = (
         ],
     ),
     Family("ControlNetModel", Role.CONTROLNET, read_with_config),
+    Family("ControlNetUnionModel", Role.CONTROLNET, read_with_config),
 )

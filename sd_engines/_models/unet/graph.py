@@ -71,7 +71,8 @@ class LayerWriter(ABC):
         tokens = nn.linear(f"{name}.proj_in", nn.tokens(pixels, transformer.channels))
         for block in (f"{name}.transformer_blocks.{index}" for index in range(transformer.depth)):
             h = nn.layer_norm(f"{block}.norm1", tokens)
-            h = self.attention(f"{block}.attn1", heads, h, h, rows)
+            source = self.context if transformer.only_cross_attention else h
+            h = self.attention(f"{block}.attn1", heads, h, source, rows)
             tokens, h = nn.add_and_layer_norm(f"{block}.norm2", tokens, h)
             if rows != self.batch:
                 # An index input has the batch's own length. TensorRT cannot bound a product of two lengths.
@@ -151,7 +152,7 @@ class _UNet(LayerWriter):
     def encode(self, position: int) -> Value:
         if position == 0:
             x = self.nn.conv("input_blocks.0.0", self.latent)
-        elif position == 1 and self.architecture.label_width is None:
+        elif position == 1 and self.architecture.shares_pairs:
             x = self.first_block(self.result(0))
         else:
             x = self.block(self.blocks[position], self.result(position - 1))
@@ -199,12 +200,17 @@ class _UNet(LayerWriter):
 
     @functools.cached_property
     def time(self) -> Value:
-        nn = self.nn
+        architecture, nn = self.architecture, self.nn
         timesteps = self.graph.input("timesteps", Precision.FP32, ["batch"])
-        time = self.mlp("time_embed", nn.sinusoids(timesteps, self.architecture.width))
-        if self.architecture.label_width is not None:
-            label = nn.input("y", "batch", self.architecture.label_width)
-            time = nn.add(time, self.mlp("label_emb.0", label))
+        sinusoids = nn.sinusoids(timesteps, architecture.width)
+        if architecture.guidance_width is not None:
+            guidance = nn.input("guidance", "batch", architecture.guidance_width)
+            sinusoids = nn.add(sinusoids, nn.linear("time_embed.cond_proj", guidance))
+        time = self.mlp("time_embed", sinusoids)
+        if architecture.label_width is not None:
+            time = nn.add(time, self.mlp("label_emb.0", nn.input("y", "batch", architecture.label_width)))
+        if architecture.takes_embedding:
+            time = nn.add(time, nn.input("embedding", "batch", architecture.time_width))
         return nn.silu(time)
 
     def mlp(self, name: str, x: Value) -> Value:

@@ -12,10 +12,11 @@ from ..._weights.report import LoadReport
 from ..architecture import Architecture
 from ..denoiser import PREFIXES
 from ..model import Misfit, Model
-from .architecture import UNetArchitecture, without_hint_encoder
+from .architecture import UNetArchitecture
 from .blocks import UNetSettings
 from .detect import detect
 from .diffusers_format import checkpoint_names, settings_from_config
+from .embeddings import in_the_graph, is_a_union
 from .layouts import LAYOUTS
 
 _IN_A_CHECKPOINT = ("input_blocks.0.0.weight", "time_embed.0.weight", "middle_block.0.in_layers.0.weight")
@@ -34,7 +35,8 @@ def read_unet(weights: Weights, settings: UNetSettings | None, like: Architectur
             remedy="Export any whole ControlNet of its family, or use the Engines tab: one engine serves "
             "them all.",
         )
-    if (unet := _unet_of(weights)) is None:
+    has_class_embedding = settings is not None and settings.has_class_embedding
+    if (unet := _unet_of(weights, has_class_embedding)) is None:
         raise EngineError(
             "Unknown architecture: these tensors are not those of a Stable Diffusion UNet.",
             remedy="Use a model of the family SD 1.x, SD 2.x, SDXL, SSD-1B, Vega or SD3.",
@@ -47,8 +49,11 @@ def read_unet(weights: Weights, settings: UNetSettings | None, like: Architectur
         if (usual := _nearest(unet, _usual(unet))) is None or unet.shapes == usual.weight_shapes:
             raise
         architecture = usual
+    if has_class_embedding and architecture.is_controlnet:
+        raise EngineError("This ControlNet has a class embedding.", remedy="Run it on PyTorch.")
     if unet.shapes == architecture.weight_shapes:
-        return Model.checked(architecture, unet)
+        takes_embedding = is_a_union(weights) if architecture.is_controlnet else has_class_embedding
+        return Model.checked(replace(architecture, takes_embedding=takes_embedding), unet)
     # What is left of a badly damaged model outlines another, so the blame goes by the nearest.
     architecture = _nearest(unet, [architecture, *_usual(unet)]) or architecture
     raise Misfit.of(architecture, architecture.among(weights))
@@ -73,9 +78,9 @@ def read_module(unet: torch.nn.Module, name: str | None = None) -> Model:
     return replace(read_unet(Weights.of(dict(unet.named_parameters())), settings), name=name)
 
 
-def _unet_of(weights: Weights) -> Weights | None:
+def _unet_of(weights: Weights, has_class_embedding: bool = False) -> Weights | None:
     for prefix in PREFIXES:
-        part = without_hint_encoder(weights.under(prefix))
+        part = in_the_graph(weights.under(prefix), has_class_embedding)
         if any(name in part for name in _IN_A_CHECKPOINT):
             return part
         if any(name in part for name in _IN_DIFFUSERS):
