@@ -86,8 +86,16 @@ class UNetArchitecture(Denoiser):
         return options_of(self)
 
     @cached_property
-    def separable_layers(self) -> Sequence[str]:
-        return () if self.is_controlnet else [layer.name for layer in self.layers]
+    def separable_layers(self) -> Mapping[str, float]:
+        """A layer's share of the work goes by its parameters and by the pixels of its level."""
+        if self.is_controlnet:
+            return {}
+        work = dict.fromkeys(self.layer_levels, 0.0)
+        for name, shape in self.weight_shapes.items():
+            if layer := next((each for each in work if name.startswith(f"{each}.")), None):
+                work[layer] += math.prod(shape) / 4 ** self.layer_levels[layer]
+        total = sum(work.values())
+        return {layer: each / total for layer, each in work.items()}
 
     def eager_module(self, weights: Mapping[str, torch.Tensor], upsampling: Upsampling) -> EagerUNet | None:
         return None if self.is_controlnet else EagerUNet(self, weights, upsampling)
