@@ -137,7 +137,8 @@ def _embedded_class(unet: Any, latent: torch.Tensor, labels: torch.Tensor | None
         )
     if any(hasattr(layer, "base_layer") for layer in unet.class_embedding.modules()):
         raise EngineError("A LoRA changes the class embedding.", remedy="Fuse it, and unload its weights.")
-    return torch.atleast_2d(unet.get_class_embed(latent, labels))  # type: ignore[no-any-return,no-untyped-call]
+    embedding: torch.Tensor = torch.atleast_2d(unet.get_class_embed(latent, labels))
+    return embedding
 
 
 def in_its_channel_order(controlnet: Any, image: torch.Tensor) -> torch.Tensor:

@@ -77,4 +77,4 @@ def _fused(
         tokens = layer(tokens)
     offsets = module.spatial_ch_projs(tokens[:, :-1])[..., None, None].unbind(1)
     terms = [weight * (image + offset) for (image, _, weight), offset in zip(images, offsets, strict=True)]
-    return sum(terms[1:], terms[0])
+    return torch.stack(terms).sum(0)
