@@ -13,11 +13,12 @@ import torch
 
 from ..._models.denoiser import Denoiser, DenoiserCall
 from .._webui.adapter import Adapter
-from .._webui.hooks import patch_in, register_callbacks, serve_decoders, wrap, wrap_if_present
+from .._webui.hooks import patch_in, register_callbacks, serve_decoders, serve_layers, wrap, wrap_if_present
 from . import moves
 from .arguments import Control, check_options, use_up, with_control
 from .controlnet import wrap_controlnet
 from .fork import FORK, code
+from .layers import check_layer_options
 from .webui import Forge
 
 
@@ -54,7 +55,9 @@ def _wrap_unet(adapter: Adapter) -> None:
 
     unet_class = getattr(code(FORK.unet), FORK.unet_class)
     # Where there are two, the outer one only runs extensions' wrappers, which must go on running.
-    wrap(unet_class, "_forward" if hasattr(unet_class, "_forward") else "forward", forward)
+    method = "_forward" if hasattr(unet_class, "_forward") else "forward"
+    serve_layers(adapter, unet_class, method, functools.partial(check_layer_options, adapter.webui.audit))
+    wrap(unet_class, method, forward)
 
 
 def _run_unet(
