@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,3 +42,11 @@ def taken_by(translate: Callable[..., object], given: Mapping[str, Any]) -> dict
     if missing := [name for name in needed if name not in given]:
         raise EngineError(f"The call passes no {missing[0]}.")
     return {name: value for name, value in given.items() if name in parameters}
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(each)

@@ -18,7 +18,8 @@ from ..._models.bridge import on_meta_device
 from .._server.audit import Audit
 from .._server.code_review import CodeReview, Fault
 from .._server.layer_watch import Table
-from .twin import differences
+from .ip_adapter import has_ip_adapters, is_ip_processor
+from .twin import Places, differences
 
 _EXACT_ATTENTION = ("sdpa", "flash_attention_2", "flash_attention_3")
 """transformers' names for exact attention. Its "eager" is a plain function, which the review finds."""
@@ -43,15 +44,16 @@ class PipelineAudit(Audit):
         self._component, self._part = component, part
         self._own_code: list[Path] = []
         self._twin: tuple[dict[str, Any], torch.nn.Module] | None = None
+        self._reproduced: Places = frozenset()
 
-    def check_model(self, module: torch.nn.Module, forward: Callable[..., Any], has_own_code: bool) -> None:
+    def check_model(
+        self, module: torch.nn.Module, forward: Callable[..., Any], has_own_code: bool, reproduced: Places
+    ) -> None:
         """`forward` is the function that an engine would run in place of."""
         self._own_code = [Path(inspect.getfile(type(module))).parent] if has_own_code else []
         if not is_its_own(forward, module):
             raise Fallback("its forward has been replaced")
-        config = live_config(self._component)
-        if config.get("encoder_hid_dim_type") == "ip_image_proj":
-            raise Fallback("engines do not reproduce IP-Adapter")
+        self._reproduced = reproduced
         self.check(module)
 
     def check_code(self, module: torch.nn.Module, review: CodeReview) -> None:
@@ -60,9 +62,16 @@ class PipelineAudit(Audit):
         def counts(name: str) -> bool:
             return review.reads(name) and name not in self.harmless_attributes
 
-        if reason := next(differences(module, self._twin_for(live_config(self._component)), counts), None):
+        twin = self._twin_for(_twins_config(self._component))
+        if reason := next(differences(module, twin, counts, self._reproduced), None):
             raise Fallback(reason)
         super().check_code(module, review)
+
+    def check_layer(self, layer: torch.nn.Module, review: CodeReview) -> None:
+        if (layer, "padding_mode") in self._reproduced:
+            layer = copy.copy(layer)
+            vars(layer)["padding_mode"] = "zeros"
+        super().check_layer(layer, review)
 
     def review(self, module: torch.nn.Module) -> CodeReview:
         review = super().review(module)
@@ -82,7 +91,9 @@ class PipelineAudit(Audit):
             yield getattr(each, "__dict__", {})
             if isinstance(each, dict):
                 yield each
-        yield from (x for layer in module.modules() for x in vars(layer).values() if type(x) is list)
+        for layer in module.modules():
+            if not is_ip_processor(layer):  # whose list of scales is read at every step
+                yield from (x for x in vars(layer).values() if type(x) is list)
         if hasattr(self._component.config, "_attn_implementation"):
             yield from (getattr(_attention_functions(), x, {}) for x in ("_local_mapping", "_global_mapping"))
 
@@ -124,6 +135,21 @@ def live_config(component: Any) -> dict[str, Any]:
     if hasattr(config, "to_dict"):
         return dict(config.to_dict())
     return {name: getattr(config, name, x) for name, x in config.items() if name != "_use_default_values"}
+
+
+def _twins_config(component: Any) -> dict[str, Any]:
+    """The config that builds the model as diffusers' own loaders and pipelines leave it."""
+    config = live_config(component)
+    if has_ip_adapters(config):  # no constructor builds them
+        config["encoder_hid_dim_type"] = None
+    # A pipeline gives SD3.5 Large's ControlNet a copy of the transformer's patch embedding.
+    if not config.get("use_pos_embed", True) and (added := component.pos_embed) is not None:
+        config |= {"use_pos_embed": True, "pos_embed_type": "sincos"}
+        config |= {
+            "sample_size": added.height * added.patch_size,
+            "pos_embed_max_size": added.pos_embed_max_size,
+        }
+    return config
 
 
 def is_its_own(forward: Any, module: torch.nn.Module) -> bool:

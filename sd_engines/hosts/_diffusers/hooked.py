@@ -13,13 +13,14 @@ from ..._base.errors import EngineError, Fallback
 from ..._models.architecture import Architecture, Role
 from ..._models.bridge import Translation
 from ..._models.call import ModelCall
-from ..._models.denoiser import Conditioning
+from ..._models.denoiser import Conditioning, DenoiserCall
 from ..._models.family import Family
 from ..._runtime.on_demand import OnDemand
 from ..._runtime.router import NoRoute
 from .._server.report import NEEDS_AN_ENGINE, Console, Report, fallback_for
 from .._server.server import ModuleServer
-from .arguments import given_arguments, taken_by
+from .arguments import given_arguments, taken_by, tensors_in
+from .ip_adapter import MASKS, ImagePromptCache
 from .live import PipelineModule
 from .settings import Owners, PipelineCall, Settings, current_pipeline_call
 
@@ -124,16 +125,23 @@ class HookedModel:
         live.lora_scale = float(arguments.pop("scale", 1.0))
         live.precision, live.only_faster = settings.precision, settings.backend == "auto"
         if torch.is_grad_enabled():
-            tensors = (*self.module.parameters(), *arguments.values())
-            if any(isinstance(x, torch.Tensor) and x.requires_grad for x in tensors):
+            tensors = (*self.module.parameters(), *tensors_in(arguments))
+            if any(x.requires_grad for x in tensors):
                 reason = "the call needs gradients, which engines do not compute"
                 raise Fallback(reason, is_routine=not self.role.runs_every_step)
+        if job and job.skips_layers and self.role is Role.DENOISER:
+            arguments.setdefault("skip_layers", ())  # so that one engine serves both of a step's calls
         translations: list[Translation] = []
 
         def make_call(architecture: Architecture) -> ModelCall:
             server.binding.encode_prompts = functools.partial(self._encode_prompts, settings)
             translations.append(self._translate(server, architecture, arguments))
-            return translations[-1].call
+            call = translations[-1].call
+            if live.ip_adapters and isinstance(call, DenoiserCall):
+                return live.ip_adapters.extend(
+                    call, arguments, job.image_prompts if job else ImagePromptCache()
+                )
+            return call
 
         schedule = settings.sampling.schedule if job and self.role is Role.DENOISER else None
         step = settings.sampling.step(arguments["timestep"]) if schedule and "timestep" in arguments else None
@@ -148,6 +156,7 @@ class HookedModel:
     def _translate(
         self, server: ModuleServer, architecture: Architecture, given: Mapping[str, Any]
     ) -> Translation:
+        given = {name: x for name, x in given.items() if name != MASKS}  # which only an IP-Adapter reads
         arguments = taken_by(architecture.bridge.translate, given)
         if self.role is Role.CONTROLNET:
             arguments = architecture.bridge.with_hints_encoded(self.module, arguments, server.hints.encode)

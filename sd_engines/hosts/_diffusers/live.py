@@ -14,17 +14,22 @@ from ..._models.architecture import Architecture
 from ..._models.call import ModelCall, Outputs
 from ..._models.family import Family
 from ..._models.model import Model
+from ..._models.unet.architecture import UNetArchitecture
 from ..._runtime.binding import Binding
 from ..._runtime.dispatch import Choice
 from ..._runtime.reference import Reference, library_reference
 from ..._weights.lazy import Weights
 from .._server.layer_watch import LayerWatch
-from .._server.live_module import LiveModule
+from .._server.live_module import LiveModule, Patches
+from .._server.recognised import joined
 from . import loras
 from .audit import PipelineAudit, live_config
+from .fused import recognise_fused_projections, with_projections_split
+from .ip_adapter import PROJECTION, IPAdapters, has_ip_adapters
+from .patches import Reproduced, recognise_freeu, recognise_tiling
+from .unwrapping import plain_name
 
-_FUSED_PROJECTIONS = (".to_qkv.", ".to_kv.", ".to_added_qkv.")
-"""Fused projections hold copies of other weights, and stay behind after they are unfused."""
+_RECOGNISERS = (recognise_freeu, recognise_tiling, recognise_fused_projections)
 
 
 class PipelineModule(LiveModule):
@@ -35,6 +40,8 @@ class PipelineModule(LiveModule):
         super().__init__(component.get_submodule(family.part))
         self._component, self._family = component, family
         self._audit = PipelineAudit(component, family.part)
+        self.ip_adapters: IPAdapters | None = None
+        """Those that the latest audit found."""
         # Each call sets these.
         self.forward: Callable[..., Any] = self.module.forward
         self.lora_scale = 1.0
@@ -56,11 +63,18 @@ class PipelineModule(LiveModule):
             wanted = None
         return Choice(wanted or usual, only_faster=self.only_faster)
 
-    def audit(self) -> None:
-        architecture = self._architecture()
+    def audit(self) -> Patches | None:
+        module, architecture = self.module, self._architecture()
+        found = [recognise(module) for recognise in _RECOGNISERS]
+        self.ip_adapters = None
+        if isinstance(architecture, UNetArchitecture) and has_ip_adapters(live_config(self._component)):
+            self.ip_adapters = IPAdapters(module, architecture, lambda: loras.scaled(module, self.lora_scale))
+            found.append(Reproduced(self.ip_adapters.places, Patches()))
+        has_own_code = bool(architecture and architecture.bridge.has_own_code)
         self._audit.check_model(
-            self.module, self.forward, bool(architecture and architecture.bridge.has_own_code)
+            module, self.forward, has_own_code, {x for each in found for x in each.places}
         )
+        return joined(each.patches for each in found)
 
     def watch_layers(self) -> LayerWatch:
         return self._audit.watch(self.module, loras.tables(self.module))
@@ -108,9 +122,11 @@ class PipelineModule(LiveModule):
     def _read(self, tensors: dict[str, torch.Tensor]) -> Model:
         if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors.values()):
             raise EngineError("Its weights are quantised.")
-        weights = Weights.of({name.replace("_orig_mod.", ""): x for name, x in tensors.items()})
-        weights = weights.only(lambda name: not any(word in name for word in _FUSED_PROJECTIONS))
-        return self._family.read(weights, live_config(self._component))
+        tensors = with_projections_split(self.module, {plain_name(name): x for name, x in tensors.items()})
+        weights, config = Weights.of(tensors), live_config(self._component)
+        if has_ip_adapters(config):
+            weights = weights.only(lambda name: {PROJECTION, "processor"}.isdisjoint(name.split(".")))
+        return self._family.read(weights, config)
 
 
 def _has_plain_values(x: torch.Tensor) -> bool:

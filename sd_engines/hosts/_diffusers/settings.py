@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..._base.precision import Precision
 from ..._runtime.step_cache.schedule import JobCache
 from ..._store.store import Store
+from .ip_adapter import ImagePromptCache
 from .sampling import Sampling, reference_to
 
 
@@ -74,8 +75,11 @@ class PipelineCall:
     """One call of a pipeline. It is kept among that call's local variables, so it ends with the call."""
 
     pipe: Any
+    skips_layers: bool = False
+    """Whether the call asks for SD3.5's skip-layer guidance."""
     has_begun: bool = False
     step_cache: JobCache = field(default_factory=JobCache)
+    image_prompts: ImagePromptCache = field(default_factory=ImagePromptCache)
     wrapped_models: list["HookedModel"] = field(default_factory=list)
     """The models whose `forward` has been replaced since `accelerate`, so that calls may miss our hook."""
 
@@ -90,6 +94,7 @@ def current_pipeline_call(was_accelerated: Callable[[object], bool]) -> Pipeline
             variables = frame.f_locals
             caller = variables.get(code.co_varnames[0])
             if isinstance(caller, pipeline_class) or was_accelerated(caller):
-                job: PipelineCall = variables.setdefault(_LOCAL_NAME, PipelineCall(caller))
+                new = PipelineCall(caller, skips_layers=variables.get("skip_guidance_layers") is not None)
+                job: PipelineCall = variables.setdefault(_LOCAL_NAME, new)
                 return job
     return None

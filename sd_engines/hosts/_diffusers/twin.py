@@ -1,15 +1,19 @@
 """Compares a pipeline's model, layer by layer, with a twin that was built from the same config."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import torch
 
-from .unwrapping import innermost
+from .unwrapping import plain_layer
 
 Counts = Callable[[str], bool]
 """Whether an attribute of that name can change the model's result."""
+Places = Set[tuple[torch.nn.Module, str]]
+"""Attributes, children and attention processors, each as its layer and its name there."""
+
+FREEU_FACTORS = ("s1", "s2", "b1", "b2")
 
 # The processors in each group compute the same attention.
 _EQUAL_PROCESSORS = (
@@ -18,11 +22,15 @@ _EQUAL_PROCESSORS = (
 )
 _TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
-_FREEU = ("s1", "s2", "b1", "b2")
 
 
-def differences(module: torch.nn.Module, twin: torch.nn.Module, counts: Counts) -> Iterator[str]:
-    """Each way in which the model may compute something else than its twin, as a reason for the user."""
+def differences(
+    module: torch.nn.Module, twin: torch.nn.Module, counts: Counts, reproduced: Places
+) -> Iterator[str]:
+    """Each way in which the model may compute something else than its twin, as a reason for the user.
+
+    The model may differ in the places that an engine has `reproduced`.
+    """
     pending: list[tuple[str, Any, Any]] = [("", module, twin)]
     while pending:
         path, layer, usual = pending.pop()
@@ -30,8 +38,13 @@ def differences(module: torch.nn.Module, twin: torch.nn.Module, counts: Counts) 
         if type(layer) is not type(usual):
             yield f"{title} has become a {type(layer).__name__}"
             continue
-        yield from _processor_differences(title, layer, usual, counts)
-        yield from _setting_differences(title, layer, usual, counts)
+        if (layer, "processor") not in reproduced:
+            yield from _processor_differences(title, layer, usual, counts)
+        if all(getattr(layer, name, None) and (layer, name) not in reproduced for name in FREEU_FACTORS):
+            yield "engines do not reproduce FreeU"
+        for name, reason in _setting_differences(title, layer, usual, counts):
+            if (layer, name) not in reproduced:
+                yield reason
         names = [name for name in layer._modules if name != "processor"]
         if isinstance(layer, _CONTAINERS) and names != list(usual._modules):
             yield f"{title} holds other layers than its config builds"
@@ -39,15 +52,18 @@ def differences(module: torch.nn.Module, twin: torch.nn.Module, counts: Counts) 
             child, usual_child = layer._modules.get(name), usual._modules.get(name)
             place = f"{path}.{name}".lstrip(".")
             if usual_child is None:
-                if child is not None and counts(name):
+                if child is not None and counts(name) and (layer, name) not in reproduced:
                     yield f"the layer {place} has been added"
             elif child is None:
                 yield f"the layer {place} is gone"
             else:
                 if any(map(_has_another_forward, child.modules() if _is_wrapped(child) else [child])):
                     yield f"the layer {place} has a hook, as for offloading by layer, casting or caching"
-                inner = innermost(child)
-                pending.append((place, inner._modules.get("base_layer", inner), usual_child))
+                pending.append((place, plain_layer(child), usual_child))
+
+
+def is_from_diffusers(item: object, *class_names: str) -> bool:
+    return type(item).__name__ in class_names and type(item).__module__.startswith("diffusers.")
 
 
 def _is_wrapped(layer: torch.nn.Module) -> bool:
@@ -66,27 +82,27 @@ def _processor_differences(title: str, layer: Any, usual: Any, counts: Counts) -
     if ours is None and theirs is None:
         return
     kind = type(ours)
-    is_equal = any({kind.__name__, type(theirs).__name__} <= group for group in _EQUAL_PROCESSORS)
-    if kind is not type(theirs) and not (is_equal and kind.__module__.startswith("diffusers.")):
+    equals = next((group for group in _EQUAL_PROCESSORS if type(theirs).__name__ in group), ())
+    if kind is not type(theirs) and not is_from_diffusers(ours, *equals):
         yield f"engines do not reproduce the attention processor {kind.__name__}"
     else:
-        yield from _setting_differences(f"the attention processor of {title}", ours, theirs, counts)
+        settings = _setting_differences(f"the attention processor of {title}", ours, theirs, counts)
+        yield from (reason for _, reason in settings)
 
 
-def _setting_differences(title: str, layer: Any, usual: Any, counts: Counts) -> Iterator[str]:
+def _setting_differences(title: str, layer: Any, usual: Any, counts: Counts) -> Iterator[tuple[str, str]]:
+    """Yields the name of each attribute that differs, with the reason."""
     ours, theirs = vars(layer), vars(usual)
-    if all(ours.get(name) or getattr(type(layer), name, None) for name in _FREEU):
-        yield "engines do not reproduce FreeU"
-    for name in filter(counts, (ours.keys() | theirs.keys()) - _TORCHS_OWN - set(_FREEU)):
+    for name in filter(counts, (ours.keys() | theirs.keys()) - _TORCHS_OWN - set(FREEU_FACTORS)):
         is_a_method = callable(getattr(type(layer), name, None))  # the review of the code checks those
         if not is_a_method and not _is_same(ours.get(name), theirs.get(name)):
             found, wanted = (_short(each.get(name)) for each in (ours, theirs))
-            yield f"{title} has {name} {found}, and its config says {wanted}"
+            yield name, f"{title} has {name} {found}, and its config says {wanted}"
     # Of transformers' text encoders, CLIP keeps this outside its weights.
     if (positions := ours.get("_buffers", {}).get("position_ids")) is not None and not positions.is_meta:
         in_order = torch.arange(positions.shape[-1], device=positions.device).expand_as(positions)
         if not torch.equal(positions, in_order.to(positions.dtype)):
-            yield f"{title} has other position_ids than its config builds"
+            yield "position_ids", f"{title} has other position_ids than its config builds"
 
 
 def _is_same(ours: Any, theirs: Any) -> bool:

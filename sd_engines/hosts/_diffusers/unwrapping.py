@@ -20,6 +20,17 @@ def innermost(module: torch.nn.Module) -> torch.nn.Module:
     return module
 
 
+def plain_layer(layer: torch.nn.Module) -> torch.nn.Module:
+    """The layer inside any such wrappers, and inside a LoRA's."""
+    inner = innermost(layer)
+    return inner._modules.get("base_layer") or inner
+
+
+def plain_name(name: str) -> str:
+    """The name that a layer or a tensor has without `torch.compile`."""
+    return name.replace("._orig_mod", "").removeprefix("_orig_mod.")
+
+
 def set_compilation_aside(pipe: Any, hooked: Set[torch.nn.Module]) -> None:
     """Undoes `torch.compile`, since a module that must be one graph would raise an error at our hook."""
     changes: list[tuple[MutableMapping[str, Any], str, object, object]] = []

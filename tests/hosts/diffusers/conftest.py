@@ -6,7 +6,10 @@ import sd_engines
 from tests.hosts.diffusers import small
 from tests.support.layers import LayersRun
 
-OUTSIDE_THE_GRAPHS = ("quant_conv", "post_quant_conv", "controlnet_cond_embedding")
+OUTSIDE_THE_GRAPHS = (
+    *("quant_conv", "post_quant_conv", "controlnet_cond_embedding"),
+    *("encoder_hid_proj", "to_k_ip", "to_v_ip"),
+)
 
 
 @pytest.fixture

@@ -26,8 +26,8 @@ class Loud(AttnProcessor2_0):
         return 3 * super().__call__(*args, **kwargs)
 
 
-def set_padding(unet):
-    for layer in unet.modules():
+def tile_the_decoder(unet):
+    for layer in unet.up_blocks.modules():
         if isinstance(layer, torch.nn.Conv2d):
             layer.padding_mode = "circular"
 
@@ -62,8 +62,8 @@ CHANGES = {
         unet.down_blocks[0].attentions[0].transformer_blocks[0].ff.net.append(torch.nn.Softmax(1))
     ),
     "Loud": lambda unet: unet.set_attn_processor(Loud()),
-    "FreeU": lambda unet: unet.enable_freeu(0.5, 0.2, 1.5, 1.6),
-    "circular": set_padding,
+    "FreeU": lambda unet: unet.enable_freeu(*torch.tensor([0.5, 0.2, 1.5, 1.6])),
+    "circular": tile_the_decoder,
     "test_fallbacks.py": lambda unet: unet.conv_in.register_forward_hook(lambda _layer, _inputs, x: -x),
     "ReLU": lambda unet: setattr(unet, "conv_act", torch.nn.ReLU()),
     "eps": lambda unet: setattr(unet.conv_norm_out, "eps", 5.0),
@@ -210,9 +210,8 @@ def test_a_hook_for_saving_and_a_compiled_layer_change_nothing(accelerate, draw_
 @pytest.mark.slow
 def test_engines_take_over_again_once_the_change_is_undone(accelerate, warned):
     pipe = accelerate(small.sd())
-    pipe.enable_freeu(0.5, 0.2, 1.5, 1.6)
+    pipe.unet.set_attn_processor(Loud())
     draw(pipe)
-    pipe.disable_freeu()
     pipe.unet.fuse_qkv_projections()
     pipe.unet.unfuse_qkv_projections()
     pipe.unet.set_attn_processor(AttnProcessor())
@@ -248,24 +247,6 @@ def test_a_config_or_a_pipeline_that_asks_for_more(build, options, words, accele
 
 
 @pytest.mark.slow
-def test_an_ip_adapter_is_named_and_the_engine_returns_without_it(accelerate, warned):
-    pipe, twin = accelerate(small.sd()), small.sd()
-    plain, width = draw(pipe), models.CONTEXT_WIDTH
-    projection = {"proj.weight": torch.randn(4 * width, 8), "proj.bias": torch.zeros(4 * width)}
-    projection |= {"norm.weight": torch.ones(width), "norm.bias": torch.zeros(width)}
-    layers = {f"{n}.to_{x}_ip.weight": torch.randn(32, width) for n in (1, 3, 5, 7) for x in "kv"}
-    for each in (pipe, twin):
-        each.unet._load_ip_adapter_weights({"image_proj": projection, "ip_adapter": layers})
-    job = {"ip_adapter_image_embeds": [torch.randn(2, 1, 8)]}
-    assert distance(draw(pipe, **job), draw(twin, **job)) < 0.5 < 2 < distance(draw(twin, **job), plain)
-    pipe.unload_ip_adapter()
-    with LayersRun() as layers:
-        assert distance(draw(pipe), plain) < 0.5
-    (warning,) = warned()
-    assert ("IP-Adapter" in warning, layers.of(pipe.unet)) == (True, set())
-
-
-@pytest.mark.slow
 def test_what_leaves_the_maths_alone_stays_on_engines(accelerate, draw_on_engines, tmp_path, monkeypatch):
     small.sd().save_pretrained(tmp_path / "pipeline")
     pipe = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "pipeline")
@@ -297,10 +278,10 @@ def test_a_tiny_vae_says_so_once(is_replaced_first, accelerate, warned):
 
 def test_a_step_cache_that_is_dropped_with_its_engine_says_so_once(accelerate, warned):
     pipe = accelerate(small.sd(), step_cache="fast")
-    pipe.enable_freeu(0.5, 0.2, 1.5, 1.6)
+    pipe.unet.set_attn_processor(Loud())
     draw(pipe), draw(pipe)
     (warning,) = warned()
-    assert "on PyTorch and without the step cache, because engines do not reproduce FreeU" in warning
+    assert "on PyTorch and without the step cache, because engines do not reproduce" in warning
 
 
 @pytest.mark.slow
