@@ -1,0 +1,86 @@
+"""A patch that no graph reproduces costs only the layers that it touches."""
+
+import pytest
+
+from tests.webui.checks import assert_all_differ, assert_ran_on, generate_and_compare
+from tests.webui.jobs import SD1, SD1_IN_SUBFOLDER, SDXL, hires, job, script, trick, unit, units, with_loras
+
+pytestmark = pytest.mark.webui
+
+SIZE = {"width": 256, "height": 256}  # Hypertile leaves smaller pictures in one piece.
+BETWEEN, TRANSFORMERS = "the code between its layers", "every SpatialTransformer"
+PAG = script("PerturbedAttentionGuidance Integrated", True, 12, 0, 0, 1)
+
+# The hosts that have each patch, the job's fields, and the part that PyTorch runs with the start of its reason.
+PATCHES = {
+    "PAG": (["forge"], PAG, "middle_block.1 alone, Perturbed-Attention Guidance"),
+    "SAG": (
+        ["forge"],
+        script("SelfAttentionGuidance Integrated (SD 1.x, SD 2.x, SDXL)", True, 2.0, 2.0, 0.5),
+        "middle_block.1 alone, Self-Attention Guidance",
+    ),
+    "deep shrink": (
+        ["forge"],
+        script("Kohya HRFix Integrated", True, 3, 2.0, 0.0, 0.9, True, "bicubic", "bicubic"),
+        f"{BETWEEN} alone, Kohya HRFix",
+    ),
+    "token merging": (
+        ["a1111", "forge", "reforge"],
+        {"settings": {"token_merging_ratio": 0.5}},
+        f"{TRANSFORMERS} alone, token merging",
+    ),
+    "Hypertile": (["a1111"], {"settings": {"hypertile_enable_unet": True}}, " alone, Hypertile"),
+    "skip tensors": (["a1111", "forge", "reforge"], trick("skips"), f"{BETWEEN} alone, the extension tests"),
+    "activation": (["a1111", "forge", "reforge"], trick("activation"), f"{BETWEEN} alone, the layer out.1"),
+}
+
+
+@pytest.fixture
+def engine(module_engine):
+    return module_engine
+
+
+def assert_ran_by_layer(webui, result, part):
+    (layerwise,) = (x for x in webui.engines() if x["id"] in result.engines and x["options"] == ["layerwise"])
+    assert layerwise["check"]["passed"]
+    assert part in result.fallback
+    assert result.counts["res_blocks"] == 0
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_patch_costs_only_its_layers_and_leaves_no_trace(only_on, webui, engine, name):
+    hosts, change, part = PATCHES[name]
+    only_on(*hosts)
+    # sd-webui-controlnet's reference unit disables token merging until the model is built again.
+    webui.load(SD1_IN_SUBFOLDER)
+    webui.load(SD1)
+    before, patched, after = generate_and_compare(webui, job(**SIZE), job(**SIZE, **change), job(**SIZE))
+    assert_all_differ(before, patched)
+    assert_ran_by_layer(webui, patched, part)
+    assert_ran_on(after, engine)
+
+
+def test_guidance_keeps_the_whole_engine_for_its_ordinary_calls(only_on, webui, engine):
+    only_on("forge")
+    (guided,) = generate_and_compare(webui, job(**PAG))
+    assert engine["id"] in guided.engines
+    assert "the denoiser layer by layer, and middle_block.1 on PyTorch" in webui.server.log
+
+
+@pytest.mark.parametrize("checkpoint", [SD1, SDXL])
+def test_loras_odd_sizes_and_a_hires_pass_reach_the_layers(webui, engine, checkpoint):
+    fields = {"width": 136, "height": 104, **trick("activation"), **hires()}
+    loras = ("LoCon:1", "LoHa:1") if checkpoint == SD1 else ()
+    requests = [job(checkpoint, **fields), *(job(prompt=with_loras(lora), **fields) for lora in loras)]
+    results = generate_and_compare(webui, *requests)
+    assert_all_differ(*results)
+    for result in results:
+        assert_ran_by_layer(webui, result, BETWEEN)
+
+
+def test_a_controlnet_works_beside_a_patch(controlnet, webui, engine):
+    patch = trick("activation")
+    both = {"alwayson_scripts": patch["alwayson_scripts"] | units(unit())["alwayson_scripts"]}
+    patched, controlled = generate_and_compare(webui, job(**patch), job(**both))
+    assert_all_differ(patched, controlled)
+    assert_ran_by_layer(webui, controlled, BETWEEN)
