@@ -126,9 +126,9 @@ class Architecture(ABC):
         return None
 
     @property
-    def separable_layers(self) -> Sequence[str]:
-        """The layers that have graphs of their own under the option `LAYERWISE`."""
-        return ()
+    def separable_layers(self) -> Mapping[str, float]:
+        """The layers that have graphs of their own under `LAYERWISE`, each with its share of their work."""
+        return {}
 
     def require_options(self, options: Options) -> None:
         if unknown := [option for option in options if option not in self.options]:

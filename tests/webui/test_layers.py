@@ -44,7 +44,7 @@ def assert_ran_by_layer(webui, result, part):
     (layerwise,) = (x for x in webui.engines() if x["id"] in result.engines and x["options"] == ["layerwise"])
     assert layerwise["check"]["passed"]
     assert part in result.fallback
-    assert result.counts["res_blocks"] == 0
+    assert result.counts["stage"] > 20
 
 
 @pytest.mark.parametrize("name", PATCHES)
@@ -54,8 +54,9 @@ def test_a_patch_costs_only_its_layers_and_leaves_no_trace(only_on, webui, engin
     # sd-webui-controlnet's reference unit disables token merging until the model is built again.
     webui.load(SD1_IN_SUBFOLDER)
     webui.load(SD1)
-    before, patched, after = generate_and_compare(webui, job(**SIZE), job(**SIZE, **change), job(**SIZE))
-    assert_all_differ(before, patched)
+    first, patched, after = generate_and_compare(webui, *[job(**SIZE, **change)] * 2, job(**SIZE))
+    assert_all_differ(patched, after)
+    assert (patched.engines, patched.counts["builds"]) == (first.engines, 0)  # so no self-check is counted
     assert_ran_by_layer(webui, patched, part)
     assert_ran_on(after, engine)
 

@@ -28,7 +28,7 @@ from .report import ServedByLayer, fallback_for
 from .server import ModuleServer
 
 _LEAST_SHARE = 0.1
-"""The share of the weights below which the unpatched layers are not worth an engine."""
+"""The share of a call's work below which the unpatched layers are not worth an engine."""
 _GAVE_NAN = "the engine gave NaN for it, as when fp16 overflows"
 
 
@@ -67,7 +67,6 @@ class _Verdict(NamedTuple):
     layer: torch.nn.Module
     watch: LayerWatch
     fault: str | None
-    parameter_count: int
     weights: Sequence[torch.Tensor]
     """Those of the layer's weights whose writes torch counts."""
 
@@ -106,10 +105,9 @@ class LayerServer(ModuleServer):
         """
         with self._errors_as_fallbacks():
             self.prepare()
-            architecture = self.binding.model.architecture
-            verdicts = {name: self._verdict(name) for name in architecture.separable_layers}
-            unpatched = sum(each.parameter_count for each in verdicts.values() if not each.fault)
-            if unpatched < _LEAST_SHARE * architecture.parameter_count:
+            shares = self.binding.model.architecture.separable_layers
+            verdicts = {name: self._verdict(name) for name in shares}
+            if sum(share for name, share in shares.items() if not verdicts[name].fault) < _LEAST_SHARE:
                 raise Fallback("too few of its layers are free of patches", is_routine=True)
         served = self.serve(lambda _: NamedCall({"rows": torch.empty(shape.unet_batch, 0)}, shape))
         assert served.run_layer is not None
@@ -134,9 +132,8 @@ class LayerServer(ModuleServer):
                 fault = None
             except (EngineError, Fallback) as error:
                 fault = Fallback.of(error).reason
-            count = sum(x.numel() for x in layer.parameters())
             weights = [x for x in layer.parameters() if not x.is_inference()]
-            known = self._verdicts[name] = _Verdict(layer, self.live.watch_layer(name), fault, count, weights)
+            known = self._verdicts[name] = _Verdict(layer, self.live.watch_layer(name), fault, weights)
         return known
 
     def _choice(self, schedule: Schedule | None) -> Choice:
