@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._base.precision import Precision
-from .._graphs.builder import Value
+from .._graphs.builder import ELEMENT_TYPES, INDEX_TYPE, Value
 from .._graphs.weight_inputs import WeightInput
 from .._runtime.binding import MOST_COPIED
 from .._weights.lazy import Shape
@@ -49,8 +49,21 @@ class CudaLayers(CommonLayers):
             return self.linear(name, image)
         derived = WeightInput((f"{name}.weight",), "channels_last")
         weight = self.graph.input(derived.name, self.precision, (channels, *kernel, in_channels))
-        window = {"kernel_shape": kernel, "pads": [is_padded * (kernel[0] // 2)] * 4, "strides": [stride] * 2}
+        image, pads = self.padded_for(name, image, is_padded)
+        window = {"kernel_shape": kernel, "pads": pads, "strides": [stride] * 2}
         return self._with_bias(name, self._fused("NhwcConv", image, weight, **window))
+
+    def wrap(self, image: Value, axis: int) -> Value:
+        """Gathers the indices -1, 0, ..., length - 1, 0, which the GPU makes for itself.
+
+        They are floats at first, because the provider pads no integers.
+        """
+        graph = self.graph
+        length = graph.op("Squeeze", self.size(image, axis), graph.ints(0))
+        last, step = graph.constant(-1, "int64"), graph.constant(1, "int64")
+        indices = graph.op("Cast", graph.op("Range", last, length, step), to=ELEMENT_TYPES[Precision.FP32])
+        indices = graph.op("Cast", graph.op("Pad", indices, graph.ints(0, 1)), to=INDEX_TYPE)
+        return graph.op("Gather", image, indices, axis=axis)
 
     def linear(self, name: str, tokens: Value) -> Value:
         shape = self._shapes[f"{name}.weight"]

@@ -4,6 +4,7 @@ The products are so quick that every pass over a tensor counts. So images are ch
 give them, and where it can, the scale of a layer's input goes into the constants of the layer before.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 
@@ -34,10 +35,15 @@ class IntegerLayers(FusedLayers):
 
     def __init__(self, weight_shapes: Mapping[str, Shape]) -> None:
         super().__init__(weight_shapes, Precision.FP32, "cpu")
-        self._planar = FusedLayers(weight_shapes, Precision.FP32, "cpu")
-        self._planar.graph = self.graph
         self._rounded: dict[Value, Value] = {}
         self._scaled: dict[Value, _Scaled] = {}
+
+    @functools.cached_property
+    def _planar(self) -> FusedLayers:
+        """The layers that write NCHW images into the same graph."""
+        planar = FusedLayers(self._shapes, Precision.FP32, "cpu")
+        planar.graph, planar.wrapped_axes = self.graph, self.wrapped_axes
+        return planar
 
     def conv(self, name: str, image: Value, stride: int = 1, is_padded: bool = True) -> Value:
         """Convolves by im2col and a GEMM, since the runtime's integer convolution would round its result."""
@@ -137,16 +143,18 @@ class IntegerLayers(FusedLayers):
         return self._rounded[x]
 
     def _patches(self, name: str, pixels: Value, stride: int) -> Value:
-        """Lays each pixel's nine neighbours side by side (im2col)."""
+        """Lays each pixel's nine neighbours side by side (im2col). Wrapping changes only the indices."""
         graph, channels = self.graph, self.shape(f"{name}.weight")[1]
-        padded = graph.op("Pad", pixels, graph.ints(0, 1, 1, 0, 0, 1, 1, 0), self._zero)
+        pads = [int(axis in "HW" and axis not in self.wrapped_axes) for axis in self.axis_order]
+        padded = graph.op("Pad", pixels, graph.ints(*pads, *pads), self._zero) if any(pads) else pixels
 
         def reach(axis: int, *shape: int) -> Value:
             first, step = graph.constant(0, "int64"), graph.constant(stride, "int64")
-            centres = graph.op(
-                "Range", first, graph.op("Squeeze", self.size(pixels, axis), graph.ints(0)), step
-            )
-            return self.reshape(graph.op("Add", self.reshape(centres, -1, 1), graph.ints(0, 1, 2)), *shape)
+            length = self.size(pixels, axis)
+            centres = graph.op("Range", first, graph.op("Squeeze", length, graph.ints(0)), step)
+            offsets = (0, 1, 2) if pads[axis] else (-1, 0, 1)
+            places = graph.op("Add", self.reshape(centres, -1, 1), graph.ints(*offsets))
+            return self.reshape(places if pads[axis] else graph.op("Mod", places, length), *shape)
 
         rows = graph.op("Mul", reach(1, -1, 1, 3, 1), self.size(padded, 2))
         places = graph.op("Add", rows, reach(2, 1, -1, 1, 3))

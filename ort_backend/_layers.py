@@ -74,10 +74,12 @@ class FusedLayers(CommonLayers):
         tile = self._tiles.get(f"{name}.weight")
         if tile is None or stride != 1 or not is_padded:
             return super().conv(name, image, stride, is_padded)
-        weight, bias = self.parameters(name)
+        weight, *bias = self.parameters(name)
         channels, in_channels, *_ = self._shapes[f"{name}.weight"]
-        tiled = winograd_conv(self.graph, image, weight, channels, in_channels, tile)
-        return self.add(self.crop(tiled, like=image), self.reshape(bias, -1, 1, 1))
+        wrapped, pads = self.padded_for(name, image)
+        tiled = winograd_conv(self.graph, wrapped, weight, channels, in_channels, tile, pads)
+        result = self.crop(tiled, like=image)
+        return self.add(result, self.reshape(bias[0], -1, 1, 1)) if bias else result
 
     def attention(self, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:
         operands = map(self.widen, (query, key, value))

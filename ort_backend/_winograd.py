@@ -6,7 +6,7 @@ plain way takes 144. GPUs' libraries do this by themselves; ONNX Runtime's CPU k
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,9 +44,15 @@ def plan_tiles(weight_shapes: Mapping[str, Shape]) -> dict[str, int]:
 
 
 def winograd_conv(
-    graph: GraphBuilder, image: Value, weight: Value, channels: int, in_channels: int, tile: int
+    graph: GraphBuilder,
+    image: Value,
+    weight: Value,
+    channels: int,
+    in_channels: int,
+    tile: int,
+    pads: Sequence[int] = (1, 1, 1, 1),
 ) -> Value:
-    """Convolves with stride 1 and padding 1. The result has whole tiles, for the caller to crop."""
+    """Convolves with stride 1 and ONNX's `pads`. The result has whole tiles, for the caller to crop."""
     span = tile + 2
     points = span * span
     to_pixels, of_filter, of_image = (np.kron(matrix, matrix) for matrix in _transforms(tile))
@@ -62,7 +68,8 @@ def winograd_conv(
         "Reshape", image, graph.op("Concat", graph.ints(-1, 1), graph.op("Shape", image, start=2), axis=0)
     )
     evaluate = graph.floats(of_image.reshape(points, 1, span, span).tolist())
-    tiles = graph.op("Conv", planes, evaluate, strides=[tile, tile], pads=[1, 1, tile, tile])
+    to_whole_tiles = [*pads[:2], *(pad + tile - 1 for pad in pads[2:])]
+    tiles = graph.op("Conv", planes, evaluate, strides=[tile, tile], pads=to_whole_tiles)
     grid = graph.op("Shape", tiles, start=2)
     tiles = graph.op("Reshape", tiles, graph.op("Concat", graph.ints(-1, in_channels, points), grid, axis=0))
     tiles = graph.op("Transpose", reshape(tiles, 0, 0, 0, -1), perm=[0, 2, 1, 3])

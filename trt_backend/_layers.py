@@ -37,9 +37,9 @@ class TrtLayers(Layers):
         weight = self.graph.input(
             WeightInput((f"{name}.weight",), "channels_last").name, self.precision, shape
         )
-        bias = self.graph.weight(f"{name}.bias", self.precision, shape[:1])
-        padding = is_padded * (shape[-1] // 2)
-        return self.graph.op("Conv", image, weight, bias, pads=[padding] * 4, strides=[stride] * 2)
+        bias = [self.weight(f"{name}.bias")] if f"{name}.bias" in self._shapes else []
+        image, pads = self.padded_for(name, image, is_padded)
+        return self.graph.op("Conv", image, weight, *bias, pads=pads, strides=[stride] * 2)
 
     def share_input(self, layers: Sequence[str]) -> None:
         """Joins GEMMs whose weights are inputs, which takes a copy. The builder joins constants by itself."""

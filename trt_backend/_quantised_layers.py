@@ -25,9 +25,9 @@ class QuantisedLayers(TrtLayers):
         if not self.is_quantised(name):
             return super().conv(name, image, stride, is_padded)
         shape = self._shapes[f"{name}.weight"]
+        image, pads = self.padded_for(name, image, is_padded)
         operands = self._round(name, image, -1, 1, 1), self._weight(name, shape), self._fp32(f"{name}.bias")
-        padding = is_padded * (shape[-1] // 2)
-        return self.narrow(self.graph.op("Conv", *operands, pads=[padding] * 4, strides=[stride] * 2))
+        return self.narrow(self.graph.op("Conv", *operands, pads=pads, strides=[stride] * 2))
 
     def linear(self, name: str, tokens: Value) -> Value:
         if not self.is_quantised(name):

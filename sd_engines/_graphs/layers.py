@@ -17,6 +17,8 @@ from .builder import ELEMENT_TYPES, GraphBuilder, Value
 
 AxisOrder = Literal["NCHW", "NHWC"]
 
+_TO_THE_END = 2**62
+
 
 class Layers:
     axis_order: AxisOrder = "NCHW"
@@ -29,8 +31,24 @@ class Layers:
         self._shapes = weight_shapes
 
     def conv(self, name: str, image: Value, stride: int = 1, is_padded: bool = True) -> Value:
+        image, pads = self.padded_for(name, image, is_padded)
+        return self.graph.op("Conv", image, *self.parameters(name), pads=pads, strides=[stride] * 2)
+
+    def padded_for(self, name: str, image: Value, is_padded: bool = True) -> tuple[Value, list[int]]:
+        """Wraps a convolution's input on the `wrapped_axes`. Returns it, and the zeros still to be added.
+
+        Those are ONNX's `pads`: above, to the left, below and to the right.
+        """
         padding = is_padded * (self._shapes[f"{name}.weight"][-1] // 2)
-        return self.graph.op("Conv", image, *self.parameters(name), pads=[padding] * 4, strides=[stride] * 2)
+        for axis in self.wrapped_axes if padding else "":
+            assert padding == 1, name
+            image = self.wrap(image, self.axis_order.index(axis))
+        return image, [0 if axis in self.wrapped_axes else padding for axis in "HWHW"]
+
+    def wrap(self, image: Value, axis: int) -> Value:
+        """Puts the last row or column before the first, and the first after the last."""
+        last, first = self.span(image, axis, -1), self.span(image, axis, 0, 1)
+        return self.graph.op("Concat", last, image, first, axis=axis)
 
     def linear(self, name: str, tokens: Value) -> Value:
         """Writes a linear layer, or a convolution whose kernel covers one token."""
@@ -243,6 +261,10 @@ class Layers:
     def head(self, x: Value, count: Value, axis: int = 0) -> Value:
         """Takes the first `count` elements along an axis."""
         return self.graph.op("Slice", x, self.graph.ints(0), count, self.graph.ints(axis))
+
+    def span(self, x: Value, axis: int, start: int, stop: int = _TO_THE_END) -> Value:
+        """Takes `start:stop` along an axis."""
+        return self.graph.op("Slice", x, *map(self.graph.ints, (start, stop, axis)))
 
     def size(self, x: Value, axis: int) -> Value:
         return self.graph.op("Shape", x, start=axis, end=axis + 1)

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 
 from .._base.errors import EngineError
-from .._base.profiles import PIXELS_PER_LATENT, CallShape
-from .._graphs.builder import Graph, Value
+from .._base.profiles import PIXELS_PER_LATENT
+from .._graphs.builder import Value
 from .._graphs.layers import Layers
 from .._weights.configs import Config, require_reproduced
 from .._weights.lazy import Weights
-from .architecture import Architecture, GraphSpec, Role, TensorShapes, affine
-from .bridge import Bridge, Translation, on_meta_device, with_weights
-from .call import Examples, NamedCall, Outputs, require
+from .architecture import Role, TensorShapes, affine
+from .bridge import Translation, on_meta_device, with_weights
 from .family import Family
+from .image_vae import VaeBridge, VaeHalf
 from .limits import Limits
 from .model import Model
 
@@ -52,10 +52,7 @@ class _Layer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class KLHalf(Architecture):
-    is_decoder: bool
-    in_channels: int
-    out_channels: int
+class KLHalf(VaeHalf):
     widths: tuple[int, ...] = (128, 256, 512, 512)
     """The channels of each level, from the largest level to the smallest."""
     blocks_per_level: int = 2
@@ -66,10 +63,6 @@ class KLHalf(Architecture):
     @property
     def family(self) -> str:
         return "VAE decoder" if self.is_decoder else "VAE encoder"
-
-    @property
-    def role(self) -> Role:
-        return Role.VAE_DECODER if self.is_decoder else Role.VAE_ENCODER
 
     @property
     def settings(self) -> Sequence[object]:
@@ -127,10 +120,8 @@ class KLHalf(Architecture):
         yield from affine("conv_norm_out", layers[-1].channels)
         yield from affine("conv_out", self.out_channels, layers[-1].channels, 3, 3)
 
-    def write(self, layers: Layers, spec: GraphSpec) -> Graph:
-        nn, sides = layers, [("height", "width"), (f"height*{self.step_px}", f"width*{self.step_px}")]
-        before, after = sides if self.is_decoder else sides[::-1]
-        x = nn.conv("conv_in", nn.image_from("NCHW", nn.input("sample", "batch", self.in_channels, *before)))
+    def _forward(self, nn: Layers, x: Value) -> Value:
+        x = nn.conv("conv_in", x)
         for layer in self._layers():
             match layer.kind:
                 case "res":
@@ -141,10 +132,7 @@ class KLHalf(Architecture):
                     x = nn.conv(layer.name, nn.double(x))
                 case "down":
                     x = nn.conv(layer.name, nn.pad_far_sides(x), stride=2, is_padded=False)
-        x = nn.image_as(
-            "NCHW", nn.conv("conv_out", nn.group_norm_silu("conv_norm_out", x, self.groups, _EPS))
-        )
-        return nn.graph.finish({"result": (x, ("batch", self.out_channels, *after))}, nn.precision)
+        return nn.conv("conv_out", nn.group_norm_silu("conv_norm_out", x, self.groups, _EPS))
 
     def _res_block(self, nn: Layers, layer: _Layer, x: Value) -> Value:
         h, name = x, layer.name
@@ -161,24 +149,8 @@ class KLHalf(Architecture):
         mixed = nn.project(f"{layer.name}.to_out.0", nn.attention(query, key, value, 1, layer.channels))
         return nn.add(x, nn.image_from("NHWC", nn.reshape_like(mixed, pixels)))
 
-    def example(self, shape: CallShape, device: torch.device) -> NamedCall:
-        sizes, factor = self.limits.sizes(shape), 1 if self.is_decoder else self.step_px
-        draw = Examples(shape.unet_batch, device)
-        return self.checked_call(
-            draw.noise(self.in_channels, sizes["height"] * factor, sizes["width"] * factor)
-        )
 
-    def checked_call(self, sample: torch.Tensor) -> NamedCall:
-        batch, _, height, width = require(
-            "sample", sample, "batch", self.in_channels, "height", "width"
-        ).shape
-        factor = 1 if self.is_decoder else self.step_px
-        if height % factor or width % factor:
-            raise EngineError(f"The image is {width}x{height}, and engines encode multiples of {factor}.")
-        return NamedCall({"sample": sample}, self.limits.call_shape(batch, height // factor, width // factor))
-
-
-class _Bridge(Bridge[KLHalf]):
+class _Bridge(VaeBridge[KLHalf]):
     def build_module(self, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:
         from diffusers.models.autoencoders.vae import Decoder, Encoder
 
@@ -196,9 +168,6 @@ class _Bridge(Bridge[KLHalf]):
             lambda: kind(*channels, *layout, mid_block_add_attention=self.model.has_attention)
         )
         return with_weights(module, dict(weights))
-
-    def run_module(self, module: Any, call: NamedCall, dtype: torch.dtype) -> Outputs:
-        return [module(call.lead.to(dtype))]
 
     def translate(self, module: Any, sample: torch.Tensor) -> Translation:
         return Translation(self.model.checked_call(sample), lambda outputs: outputs[0])

@@ -152,6 +152,6 @@ def without_rounding(graph):
         if value.type.tensor_type.elem_type != onnx.TensorProto.INT32:
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     for node in exact.graph.node:
-        if node.op_type == "Cast":
+        if node.op_type == "Cast" and node.attribute[0].i != onnx.TensorProto.INT32:
             node.attribute[0].i = onnx.TensorProto.FLOAT
     return exact

@@ -28,6 +28,7 @@ CASES = [
     {"layout": "sd21", "precision": "fp32", "height": 128, "width": 128},
     {"layout": "sdxl", "precision": "fp16", "height": 128, "width": 128},
     {"layout": "sd15", "precision": "fp16", "height": 65, "width": 49, "controlnet": True},
+    {"layout": "sd15", "precision": "fp16", "height": 65, "width": 64, "options": ("tiling-x", "tiling-y")},
     {"layout": "outside the limits", "precision": "fp16", "height": 33, "width": 25},
     {"layout": "small", "precision": "fp16", "height": 64, "width": 64, "baked": True},
 ]

@@ -34,7 +34,16 @@ def _start_provider():
 
 
 def drive(
-    folder, layout, precision, height, width, gpu_arch=86, control=False, baked=False, controlnet=False
+    folder,
+    layout,
+    precision,
+    height,
+    width,
+    gpu_arch=86,
+    control=False,
+    baked=False,
+    controlnet=False,
+    options=(),
 ):
     library = ctypes.CDLL(str(folder / "libhollow.so"))
     ctypes.c_int.in_dll(library, "gpu_arch").value = gpu_arch
@@ -49,7 +58,7 @@ def drive(
     architecture, path = LAYOUTS.get(layout, _OUTSIDE_THE_LIMITS).architecture(), folder / "model.onnx"
     architecture = architecture.controlnet() if controlnet else architecture
     layers = CudaLayers(architecture.weight_shapes, Precision(precision))
-    graph = architecture.write(layers, GraphSpec(Upsampling.CROP_LAST))
+    graph = architecture.write(layers, GraphSpec(Upsampling.CROP_LAST, tuple(options)))
     if baked:
         write_baked(graph, random_model(architecture).weights, path, Progress())
     else:
