@@ -12,7 +12,7 @@ from ..._base.errors import Fallback
 from .._server.code_review import CodeReview
 from .._server.layer_watch import Table
 from .._webui.audit import WebUIAudit
-from . import controlnet
+from . import controlnet, freeu, ip_adapter
 
 _HYPERTILE = "__webui_hypertile_params"
 _UNITS = {"plugable_ipadapter.py": "an IP-Adapter unit", "controlnet_lllite.py": "an LLLite unit"}
@@ -31,9 +31,12 @@ class A1111Audit(WebUIAudit):
 
     def tables(self, module: torch.nn.Module) -> Iterator[Table]:
         yield from super().tables(module)
+        yield from map(vars, freeu.joiners(module))
         for layer in module.modules():
             if _HYPERTILE in vars(layer):
                 yield vars(vars(layer)[_HYPERTILE])
+            if ip_adapter.TERMS in vars(layer):
+                yield vars(layer)[ip_adapter.TERMS]
 
     def behind_patch(self, layer: torch.nn.Module, patch: Any) -> list[object]:
         # Hypertile's wrapper stays for good, and passes straight through while it is off.

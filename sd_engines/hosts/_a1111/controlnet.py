@@ -4,15 +4,17 @@ Weights, schedules, modes and masks are locals of that function. So it runs as i
 UNet whose blocks give zeros: whatever reaches the next block is then a finished residual.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.nn import functional
 
+from ..._base.profiles import CallShape
 from ..._models.call import Outputs
 from ..._models.denoiser import Denoiser, DenoiserCall
+from . import freeu
 
 if TYPE_CHECKING:
     from .._webui.adapter import Adapter
@@ -54,8 +56,20 @@ def run_with_units(
 ) -> Any:
     architecture = adapter.server_for(unet).binding.model.architecture
     assert isinstance(architecture, Denoiser)
-    stand_in = _StandIn(unet, architecture, timesteps, adapter.run)
-    return unet.forward.__func__(stand_in, x, timesteps, *args, **kwargs)
+    recording = contextlib.ExitStack()
+
+    def run(_unet: Any, make_call: Callable[[Denoiser], DenoiserCall]) -> Outputs:
+        recording.close()
+        if outputs := adapter.run(unet, make_call):
+            return outputs
+        with adapter.by_layer(unet, stand_in.shape):
+            return [stand_in.run_blocks()]
+
+    stand_in = _StandIn(unet, architecture, timesteps, run)
+    with recording:
+        # FreeU would take the middle block's residual for a backbone, and amplify it.
+        recording.enter_context(freeu.lifted(unet.forward.__globals__["th"]))
+        return unet.forward.__func__(stand_in, x, timesteps, *args, **kwargs)
 
 
 def _name_in_hook(function: Any) -> str | None:
@@ -75,9 +89,9 @@ class _StandIn:
         unet: Any,
         architecture: Denoiser,
         timesteps: torch.Tensor,
-        run_on_engine: Callable[..., Outputs | None],
+        run: Callable[..., Outputs],
     ) -> None:
-        self._unet, self._run_on_engine = unet, run_on_engine
+        self._unet, self._run = unet, run
         self._residuals = architecture.residuals
         self._timesteps = timesteps
         self._y: torch.Tensor | None = None
@@ -89,6 +103,10 @@ class _StandIn:
         self.middle_block = self._encode
         self.output_blocks = [self._decode] * len(unet.output_blocks)
 
+    @property
+    def shape(self) -> CallShape:
+        return DenoiserCall(self._latent, self._timesteps, self._context).shape
+
     def time_embed(self, sinusoids: torch.Tensor) -> int:
         self._sinusoids = sinusoids
         return 0
@@ -98,8 +116,7 @@ class _StandIn:
         return 0
 
     def out(self, _image: torch.Tensor) -> torch.Tensor:
-        outputs = self._run_on_engine(self._unet, self._call)
-        return outputs[0] if outputs else self._on_pytorch()
+        return self._run(self._unet, self._call)[0]
 
     def _encode(self, h: torch.Tensor, _time: int, context: torch.Tensor) -> torch.Tensor:
         index = len(self._zeros)
@@ -127,7 +144,7 @@ class _StandIn:
         call = DenoiserCall.checked(architecture, self._latent, self._timesteps, self._context, self._y)
         return call.with_residuals(architecture, self._control, self._adapter)
 
-    def _on_pytorch(self) -> torch.Tensor:
+    def run_blocks(self) -> torch.Tensor:
         """Runs the UNet's blocks here, since the extension's `forward` would run every ControlNet again."""
         unet, h, skips = self._unet, self._latent, []
         time = unet.time_embed(self._sinusoids)
@@ -136,10 +153,8 @@ class _StandIn:
             h = block(h, time, self._context)
             h = h + self._adapter[site] if site in self._adapter else h
             skips.append(h + self._control[site])
-        h = skips.pop()
+        h, join = skips.pop(), unet.forward.__globals__["th"].cat
         for block in unet.output_blocks:
-            skip = skips.pop()
-            h = h if h.shape[2:] == skip.shape[2:] else functional.interpolate(h, skip.shape[2:])
-            h = block(torch.cat([h, skip], dim=1), time, self._context)
+            h = block(join([h, skips.pop()], dim=1), time, self._context)
         noise: torch.Tensor = unet.out(h.type(self._latent.dtype))
         return noise

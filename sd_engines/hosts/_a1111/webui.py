@@ -19,7 +19,10 @@ from ..._models.denoiser import DenoiserCall
 from ..._runtime.self_check import Unchecked
 from .._webui.components import TRANSFORMER, component_of
 from .._webui.webui import WebUI
+from .asymmetric_tiling import recognise_asymmetric_tiling
 from .audit import A1111Audit
+from .freeu import recognise_freeu
+from .ip_adapter import recognise_ip_adapters
 
 _LAYERS_WITH_LORAS = (torch.nn.Linear, torch.nn.Conv2d, torch.nn.GroupNorm, torch.nn.LayerNorm)
 """The WebUI merges LoRAs in the `forward` of these classes."""
@@ -28,6 +31,7 @@ _LAYERS_WITH_LORAS = (torch.nn.Linear, torch.nn.Conv2d, torch.nn.GroupNorm, torc
 class A1111(WebUI):
     upsampling = Upsampling.CROP_LAST
     audit = A1111Audit()
+    recognisers = (recognise_ip_adapters, recognise_freeu, recognise_asymmetric_tiling, *WebUI.recognisers)
     runs_sd3_on_engines = True
 
     def __init__(self) -> None:

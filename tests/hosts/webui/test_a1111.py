@@ -133,7 +133,7 @@ def test_weights_changed_in_place_reach_the_engine(write, engine, generate, refe
 def test_what_the_engine_does_not_reproduce_runs_on_pytorch(engine, generate, host, reference, monkeypatch):
     layer = reference.conv_in
     patches = {
-        "tiling": lambda patch: patch.setattr(layer, "padding_mode", "circular"),
+        "tiling is on in a form": lambda patch: patch.setattr(layer, "padding_mode", "circular"),
         "code in webui/test_a1111.py": lambda patch: patch.setitem(
             layer._forward_hooks, 0, lambda *x: 2 * x[2]
         ),
@@ -179,9 +179,10 @@ def test_an_extension_that_changes_the_unet_is_named(name, engine, generate, hos
     exec(script, {"unet": unet, "attention": attention})
     assert models.error(models.example(reference)[1], models.example(models.shared())[1]) > 1e-3
     owner = "token merging" if name == "tomesd" else f"the extension {name}"
-    assert generate() == {
-        "Engine fallback": f"{owner} changes the UNet in a way that engines do not reproduce"
-    }
+    reason = f"{owner} changes the UNet in a way that engines do not reproduce"
+    if name != "tomesd":
+        reason += "; if it is switched off, disable it on the Extensions tab and restart the WebUI"
+    assert generate() == {"Engine fallback": reason}
 
 
 @torch.no_grad()

@@ -1,0 +1,12 @@
+"""Tells which extension's function a patch is."""
+
+from typing import Any
+
+
+def is_function(function: Any, module: str, name: str) -> bool:
+    """Whether the module of that name defines this function, or method, under that name.
+
+    It goes by the function's globals and code, since a wrapper copies neither.
+    """
+    is_there = getattr(function, "__globals__", {}).get("__name__") == module
+    return is_there and function.__code__.co_name == name
