@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from tests.webui.client import ALWAYS
+from tests.webui.jobs import EVERY_SECOND_STEP, EVERY_STEP, job
 
 TOLERANCE = 2  # Out of 255, for any pixel.
 
@@ -39,6 +40,27 @@ def assert_ran_on(result, *engines):
     assert result.counts is None or bool(result.counts["unet"]) == bool(engines)
 
 
+def assert_ran_with(webui, result, *options):
+    """Engines ran every step, and the denoiser's have just these graph options and passed their checks."""
+    assert result.fallback is None
+    assert result.counts["unet"]
+    used = [each for each in webui.engines() if each["id"] in result.engines and each["role"] == "denoiser"]
+    assert {tuple(engine["options"] or ()) for engine in used} == {options}
+    assert all(engine["check"]["passed"] for engine in used)
+
+
 def assert_fell_back(result, reason):
     assert not result.engines
     assert reason in (result.fallback or "")
+
+
+def check_step_cache_with(webui, **patch):
+    """The patched engine is exact when cut into stages, and stays near its picture when it reuses steps."""
+    patched, plain = (webui.reference(job(steps=4, **fields)) for fields in (patch, {}))
+    staged, cached = (
+        webui.generate(job(settings=x, steps=4, **patch)) for x in (EVERY_STEP, EVERY_SECOND_STEP)
+    )
+    assert_same(staged, patched)
+    assert (staged.fallback, staged.counts["cache reused"], staged.counts["cache computed"]) == (None, 0, 4)
+    assert (cached.fallback, cached.counts["cache reused"], cached.counts["cache computed"]) == (None, 2, 2)
+    assert abs(cached.pixels - patched.pixels).mean() < abs(cached.pixels - plain.pixels).mean()

@@ -94,3 +94,16 @@ def module_engine(shared_webui):
     engine = shared_webui.export(SD1)
     yield engine
     shared_webui.delete(engine)
+
+
+@pytest.fixture(scope="module")
+def automatic_builds(shared_webui):
+    """The WebUI, set to build the engines that a module's jobs need. They stay until its last test."""
+    ids_before = shared_webui.stored_folders()
+    shared_webui.export(SD1)
+    shared_webui.set_options(sd_engines_build_automatically=True)
+    yield shared_webui
+    shared_webui.set_options(sd_engines_build_automatically=False)
+    for engine in shared_webui.engines():
+        if engine["id"] not in ids_before:
+            shared_webui.delete(engine)

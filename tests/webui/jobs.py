@@ -31,6 +31,9 @@ SMALL_PROFILE = {
     "width_px": [64, 128, 768],
     "tokens": [75, 75, 300],
 }
+EVERY_SECOND_STEP = {"sd_engines_step_cache": "custom", "sd_engines_schedule": '{"every": 2}'}
+EVERY_STEP = EVERY_SECOND_STEP | {"sd_engines_schedule": '{"every": 1}'}
+"""Settings of the step cache. The second runs the engine in stages, and reuses nothing."""
 
 
 def job(checkpoint=SD1, settings=None, **fields):
@@ -75,6 +78,11 @@ def units(*each):
 
 def script(title, *arguments):
     return {"alwayson_scripts": {title: {"args": list(arguments)}}}
+
+
+def scripts(*each):
+    """Joins what `script` and `units` return."""
+    return {"alwayson_scripts": {title: x for one in each for title, x in one["alwayson_scripts"].items()}}
 
 
 def trick(name, prompt=""):
