@@ -105,6 +105,15 @@ def test_a_round_of_several_steps_is_a_picture_that_follows_a_pause(bench, engin
 
 
 @pytest.mark.slow
+def test_patches_are_timed_on_engines_that_give_the_patched_result(bench):
+    patches = json.loads(bench("--contenders", "ort", "--rounds", "1", "--patches", "--json").out)["patches"]
+    assert [each["patch"] for each in patches] == ["IP-Adapter", "FreeU", "tiling", "PAG"]
+    for each in patches:
+        assert 0 < each["error"] < 1e-4
+        assert each["share"] == each["speedups"][0] / each["plain_speedups"][0]
+
+
+@pytest.mark.slow
 def test_a_switch_and_a_controlnet_are_timed_on_right_results(bench):
     flags = ("--contenders", "ort", "--rounds", "1", "--loras", "2", "--switches", "3", "--controlnet")
     data = json.loads(bench(*flags, "--json").out)

@@ -11,7 +11,7 @@ SIZE = {"width": 256, "height": 256}  # Hypertile leaves smaller pictures in one
 BETWEEN, TRANSFORMERS = "the code between its layers", "every SpatialTransformer"
 PAG = script("PerturbedAttentionGuidance Integrated", True, 12, 0, 0, 1)
 
-# The hosts that have each patch, the job's fields, and the part that PyTorch runs with the start of its reason.
+# The hosts that have each patch, the fields of its job, and the part that PyTorch runs with its reason.
 PATCHES = {
     "PAG": (["forge"], PAG, "middle_block.1 alone, Perturbed-Attention Guidance"),
     "SAG": (

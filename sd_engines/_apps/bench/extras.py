@@ -1,4 +1,4 @@
-"""The measurements behind --loras, --controlnet and --profile, and how they are shown."""
+"""The measurements behind --loras, --controlnet, --patches and --profile, and how they are shown."""
 
 from dataclasses import asdict, dataclass, field, replace
 from statistics import median
@@ -15,6 +15,7 @@ from ..._runtime.export import export
 from ..._store.engine import WeightMode
 from .engine import LoadedEngine
 from .harness import settled_bytes
+from .patches import PatchedStep, measure_patches
 from .profile import StepProfile, profile_step
 from .result import Measurement
 from .simulated_host import SimulatedHost
@@ -30,9 +31,11 @@ class Extras:
     switches: int
     has_controlnet: bool
     wants_profiles: bool
+    wants_patches: bool = False
     profiles: list[StepProfile] = field(default_factory=list)
     switch: Switch | None = None
     controlled: Measurement | None = None
+    patched: list[PatchedStep] = field(default_factory=list)
 
     def measure(self, loaded: LoadedEngine, progress: Progress) -> None:
         recipe = loaded.engine.recipe
@@ -45,6 +48,8 @@ class Extras:
             self.switch = time_switch(self.host, loaded, self.loras, self.switches, progress)
         if self.has_controlnet and not self.controlled:
             self.controlled = measure_with_controlnet(self.host, loaded, progress)
+        if self.wants_patches and not self.patched:
+            self.patched = measure_patches(loaded, progress)
 
     def to_json(self) -> dict[str, Any]:
         switch, controlled = self.switch, self.controlled
@@ -52,6 +57,7 @@ class Extras:
         return {
             "switch": switch and asdict(switch) | {"in_eager_steps": switch.in_eager_steps},
             "controlnet": controlled and {key: getattr(controlled, key) for key in keys},
+            "patches": [each.to_json() for each in self.patched],
             "profiles": [profile.to_json() for profile in self.profiles],
         }
 
@@ -80,6 +86,7 @@ class Extras:
         if controlled := self.controlled:
             step = f"{median(controlled.seconds):.3g} s a step; error {controlled.error:.1e}"
             rows.append(("With a ControlNet", f"{controlled.speedup:.2f}x eager; {step}"))
+        rows += (each.row() for each in self.patched)
         return rows + [row for profile in self.profiles for row in profile.rows()]
 
 

@@ -130,6 +130,7 @@ def _bench(bench: argparse.ArgumentParser) -> None:
         help="with --loras, to look for drift (default: 50)",
     )
     bench.add_argument("--controlnet", action="store_true", help="also time a step with one ControlNet unit")
+    bench.add_argument("--patches", action="store_true", help="also time IP-Adapter, FreeU, tiling and PAG")
     bench.add_argument("--tokens", type=_count, default=75, metavar="N", help="of the prompt (default: 75)")
     bench.add_argument(
         "--step-cache",

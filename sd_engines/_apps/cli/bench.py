@@ -34,6 +34,7 @@ def bench_command(
     loras: int | None,
     switches: int,
     controlnet: bool,
+    patches: bool,
     step_cache: list[str],
     profile: bool,
     quality: int | None,
@@ -46,8 +47,9 @@ def bench_command(
     gpu_arch: int | None,
     as_json: bool,
 ) -> int:
+    needs_a_unet = bool(loras or controlnet or patches)
     if gpu_arch is not None:
-        if any((rounds, steps, contenders, compile_mode, loras, controlnet, step_cache, profile, quality)):
+        if any((rounds, steps, contenders, compile_mode, needs_a_unet, step_cache, profile, quality)):
             raise EngineError(
                 "--gpu-arch counts kernels, and runs nothing.", remedy="Leave out the timing flags."
             )
@@ -56,7 +58,7 @@ def bench_command(
                 "--gpu-arch compares TensorRT plans in fp16.", remedy="Leave out --backend and --precision."
             )
     if quality:
-        if layout or frames or contenders or loras or controlnet or step_cache or profile:
+        if layout or frames or contenders or needs_a_unet or step_cache or profile:
             raise EngineError(
                 "--quality generates images, and times no contenders.", remedy="Leave out the timing flags."
             )
@@ -90,9 +92,10 @@ def bench_command(
         raise EngineError(
             f"{model} is a text encoder.", remedy="Give a pipeline; `export` times a text encoder."
         )
-    if (loras or controlnet) and not isinstance(architecture, UNetArchitecture):
+    if needs_a_unet and not isinstance(architecture, UNetArchitecture):
         raise EngineError(
-            f"--loras and --controlnet are for UNets, not {architecture.family}.", remedy="Leave them out."
+            f"--loras, --controlnet and --patches are for UNets, not {architecture.family}.",
+            remedy="Leave them out.",
         )
     if schedules and not all(schedule.cut(architecture.blocks) for schedule in schedules):
         raise EngineError(
@@ -103,9 +106,10 @@ def bench_command(
     )
     if frames and not shape.frames:
         raise EngineError(f"{architecture.family} makes no video.", remedy="Leave out --frames.")
-    if (loras or controlnet) and chosen and all(x.weights in (None, WeightMode.BAKED) for x in chosen):
+    if needs_a_unet and chosen and all(x.weights in (None, WeightMode.BAKED) for x in chosen):
         raise EngineError(
-            "--loras and --controlnet need an engine that is not baked.", remedy="Add one, such as ort."
+            "--loras, --controlnet and --patches need an engine that is not baked.",
+            remedy="Add one, such as ort.",
         )
 
     subject = model or f"{layout} with random weights"
@@ -117,7 +121,7 @@ def bench_command(
     with shown_progress() as progress:
         progress.report(0, "Reading the weights")
         host = SimulatedHost(unet, named_device(device), backend, floats)
-        extras = Extras(host, loras, switches, controlnet, profile)
+        extras = Extras(host, loras, switches, controlnet, profile, patches)
         chosen = chosen or default_contenders(host.binding, backend)
         if quantised and all(each.precision is not quantised for each in chosen):
             chosen.append(quantised_in(quantised, host.binding))
