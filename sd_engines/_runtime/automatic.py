@@ -18,6 +18,9 @@ from .request import Request
 from .router import NoRoute, Route
 
 _TRY_AGAIN = 'click "Try again" on the Engines tab'
+_ONLY_AUTOMATIC = (
+    'click "Export Engine" once, and keep "Build missing engines automatically" on in the settings'
+)
 
 
 class AutomaticBuilds(OnDemand):
@@ -42,7 +45,7 @@ class AutomaticBuilds(OnDemand):
         if not (refusal.new_engine_helps or refusal.loser) or choice.precision.is_quantised:
             return refusal
         if not self._is_on():
-            return refusal
+            return refusal.advising(_ONLY_AUTOMATIC) if call.options and refusal.new_engine_helps else refusal
         damaged = None if refusal.loser else dispatcher.damaged_route(call, choice)
         like = damaged.engine if damaged else refusal.loser
         try:

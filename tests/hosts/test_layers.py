@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -84,7 +85,7 @@ class Host(SeparableModule):
 
 @pytest.fixture
 def unet():
-    return models.build()
+    return models.build(norm_num_groups=4)  # with a group for each channel, the norms cancel the timestep
 
 
 @pytest.fixture
@@ -187,9 +188,18 @@ def test_a_layer_that_a_patch_changes_within_the_pass_runs_on_pytorch(change, se
     assert server.live.layers.keys() - serve(server).on_engine == {"middle_block.0"}
 
 
+def test_another_thread_that_shares_the_module_stays_on_pytorch(server, unet, layer_runs):
+    (latent, timesteps, context, _), expected = models.example(unet)
+    with torch.no_grad(), server.serving(CallShape(2, 8, 8, 77), Fallback("of a patch")):
+        layer_runs.clear()
+        with ThreadPoolExecutor() as pool:
+            result = pool.submit(torch.no_grad()(unet), latent, timesteps, context).result().sample
+    assert (torch.equal(result, expected), layer_runs) == (True, [])
+
+
 def test_new_weights_reach_the_layers(server, unet):
     serve(server)
-    unet.load_state_dict(models.build(seed=1).state_dict(), assign=True)
+    unet.load_state_dict(models.build(seed=1, norm_num_groups=4).state_dict(), assign=True)
     assert not serve(server).on_pytorch
 
 

@@ -36,7 +36,10 @@ from tests.support.standins import gpu
 
 CPU = torch.device("cpu")
 UNET = models.build(
-    block_out_channels=(32, 64), down_block_types=("CrossAttnDownBlock2D",) * 2, attention_head_dim=2
+    block_out_channels=(32, 64),
+    down_block_types=("CrossAttnDownBlock2D",) * 2,
+    attention_head_dim=2,
+    norm_num_groups=4,
 )
 MODEL = FAMILIES[0].read(Weights.of(UNET.state_dict()), dict(UNET.config))
 ARCHITECTURE = MODEL.architecture

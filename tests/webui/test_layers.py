@@ -36,8 +36,11 @@ PATCHES = {
 
 
 @pytest.fixture
-def engine(module_engine):
-    return module_engine
+def engine(webui, module_engine):
+    """The plain engine. Jobs build the others, as they do for users."""
+    webui.set_options(sd_engines_build_automatically=True)
+    yield module_engine
+    webui.set_options(sd_engines_build_automatically=False)
 
 
 def assert_ran_by_layer(webui, result, part):

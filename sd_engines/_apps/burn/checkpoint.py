@@ -121,7 +121,7 @@ def _require_sd1(path: Path, unet: Architecture) -> UNetArchitecture:
     if (
         not isinstance(unet, UNetArchitecture)
         or (unet.in_channels, unet.out_channels) != (_LATENT_CHANNELS, _LATENT_CHANNELS)
-        or unet.label_width is not None
+        or any((unet.label_width, unet.guidance_width, unet.takes_embedding))
         or unet.transformers[0].linear_projection
     ):
         raise EngineError(

@@ -6,6 +6,7 @@ own graph, and any other by PyTorch. So one engine serves every patch, wherever 
 """
 
 import contextlib
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -212,7 +213,7 @@ class _StandIn:
         run: Callable[[str, Sequence[Any], Mapping[str, Any]], object | None],
     ) -> None:
         self._name, self._layer, self._run = name, layer, run
-        self._own = vars(layer).get("forward")
+        self._own, self._thread = vars(layer).get("forward"), threading.get_ident()
 
     def __enter__(self) -> None:
         vars(self._layer)["forward"] = self
@@ -223,7 +224,8 @@ class _StandIn:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         attributes = vars(self._layer)
-        if not self._step_aside():  # a patch has been laid over it since the pass began
+        # Another thread may share the module, or a patch may have been laid over this since the pass began.
+        if threading.get_ident() != self._thread or not self._step_aside():
             return (self._own or type(self._layer).forward.__get__(self._layer))(*args, **kwargs)
         try:
             result = self._run(self._name, args, kwargs)

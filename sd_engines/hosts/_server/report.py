@@ -167,7 +167,14 @@ class Report:
         return {name: on_one_line(value) for name, value in fields.items() if value}
 
     def require_engines_alone(self) -> None:
-        if self.reasons or self.uncached or self.unquantised or self.substitution or not self.engines:
+        if (
+            self.reasons
+            or self.parts
+            or self.uncached
+            or self.unquantised
+            or self.substitution
+            or not self.engines
+        ):
             outcome = self.summary() if self.infotext() else "has no engines"
             raise EngineError(
                 f"There is nothing to compare: the denoiser {outcome}.", remedy="Mend that first."

@@ -1,7 +1,6 @@
 """Hands a WebUI's denoiser, ControlNet and VAE calls to their servers, and records what ran each image."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -243,7 +242,7 @@ class Adapter:
                 try:
                     served = stack.enter_context(self._layers_of(unet, check_options).serving(shape, patch))
                 except Fallback as fallback:
-                    self._console.tell(f"SD Engines runs no layer on an engine: {fallback}.", logging.INFO)
+                    self._console.tell_fallback("even the unpatched layers", fallback)
                     self._report(unet, Fallback(patch.reason))
             yield
         if served and patch:
