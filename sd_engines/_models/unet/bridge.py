@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..._base.errors import EngineError
+from ..._graphs.tiling import tiled
 from ..bridge import Bridge, Encode, Translation, on_meta_device, with_weights
 from ..call import Outputs, require
 from ..denoiser import DenoiserCall
@@ -35,7 +36,7 @@ class UNetBridge(Bridge["UNetArchitecture"]):
     @staticmethod
     def run_module(module: Any, call: DenoiserCall, dtype: torch.dtype) -> Outputs:
         own_layer = "class_embedding" if has_class_embedding(module.config) else None
-        with embedding_given(module, "time_embedding", own_layer, call.embedding):
+        with tiled(call.options), embedding_given(module, "time_embedding", own_layer, call.embedding):
             return _run(module, call, dtype)
 
     def with_hints_encoded(self, module: Any, arguments: dict[str, Any], encode: Encode) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ... import _install
 from ..._base.device import with_index
 from ..._base.errors import EngineError, Fallback
 from ..._base.precision import Precision
+from ..._graphs.tiling import tiled
 from ..._models.architecture import Architecture
 from ..._models.call import Outputs
 from ..._models.model import Model
@@ -87,10 +88,11 @@ class WebUIModule(LiveModule):
             raise Fallback(_OFF_THE_DEVICE, is_temporary=True)
 
     def _run_as_in_a_job(self, call: Any) -> Outputs:
-        return self._webui.run_as_in_a_job(self.module, call)
+        with tiled(call.options):
+            return self._webui.run_as_in_a_job(self.module, call)
 
     def _run_widened(self, call: Any) -> Outputs:
-        with self._webui.in_fp32(self.module):
+        with tiled(call.options), self._webui.in_fp32(self.module):
             return self._webui.run(self.module, call)
 
 
