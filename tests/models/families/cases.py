@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
+from diffusers import AutoencoderTiny, SD3ControlNetModel
 
 from tests.models.families.multi_view import MultiView
 from tests.support import parts
@@ -21,6 +22,28 @@ def sd3_calls(model):
     for batch, height, width, length in ((2, 8, 8, 333), (1, 6, 14, 20)):
         context, pooled = torch.randn(batch, length, parts.T5_WIDTH), torch.randn(batch, 24)
         yield model(torch.randn(batch, 16, height, width), context, pooled, 999 * torch.rand(batch))
+
+
+def patched_sd3_calls(model):
+    """Two residuals for five blocks, and one for each. The last block is among those skipped."""
+    for batch, height, width, count, skipped in ((2, 8, 8, 2, [0, 4]), (1, 6, 14, 5, [2]), (1, 2, 4, 1, [])):
+        context, pooled = torch.randn(batch, 20, parts.T5_WIDTH), torch.randn(batch, 24)
+        residuals = [torch.randn(batch, height * width // 4, model.inner_dim) for _ in range(count)]
+        latent, timesteps = torch.randn(batch, 16, height, width), 999 * torch.rand(batch)
+        yield model(latent, context, pooled, timesteps, residuals, skip_layers=skipped)
+
+
+def sd3_controlnet(version="3", seed=1, **changes):
+    config = {name: x for name, x in parts.sd3(version).config.items() if not name.startswith("_")}
+    return parts.seeded(lambda: SD3ControlNetModel(**config | changes), seed)
+
+
+def sd3_controlnet_calls(model):
+    for batch, height, width, length in ((2, 8, 8, 333), (1, 6, 14, 20)):
+        context = torch.randn(batch, length, parts.T5_WIDTH) if model.context_embedder else None
+        hint = torch.randn(batch, model.pos_embed_input.proj.in_channels, height, width)
+        latent, pooled = torch.randn(batch, 16, height, width), torch.randn(batch, 24)
+        yield model(latent, hint, 0.7, context, pooled, 999 * torch.rand(batch), return_dict=batch == 1)
 
 
 def ltx_calls(model, views=()):
@@ -69,6 +92,20 @@ def decoder_calls(vae):
         yield vae.decode(torch.randn(batch, vae.config.latent_channels, *size))
 
 
+def tiny_vae(width=8, **changes):
+    """Its weights keep the scale of their inputs, so that the first layers still show in the result."""
+    widths = {f"{half}_block_out_channels": (width,) * 4 for half in ("encoder", "decoder")}
+    vae = parts.seeded(lambda: AutoencoderTiny(**widths | changes))
+    for weight in vae.parameters():
+        weight *= 1.6 if weight.ndim == 4 else 0.2
+    return vae
+
+
+def tiny_encoder_calls(vae):
+    for size in ((1, 3, 64, 64), (2, 3, 40, 72)):
+        yield vae.encode(torch.randn(size))
+
+
 def video_encoder_calls(vae):
     for size in ((1, 3, 9, 64, 32), (2, 3, 1, 32, 96)):
         yield vae.encode(torch.randn(size)).latent_dist.parameters
@@ -83,6 +120,14 @@ def video_decoder_calls(vae):
 CASES = {
     "sd3": Case("SD3", parts.sd3, sd3_calls),
     "sd3.5": Case("SD3.5", lambda: parts.sd3("3.5"), sd3_calls),
+    "sd3.5 patched": Case("SD3.5", lambda: parts.sd3("3.5", num_layers=5), patched_sd3_calls),
+    "sd3 controlnet": Case(
+        "SD3 ControlNet", lambda: sd3_controlnet(extra_conditioning_channels=1), sd3_controlnet_calls
+    ),
+    "sd3.5 controlnet": Case("SD3.5 ControlNet", lambda: sd3_controlnet("3.5"), sd3_controlnet_calls),
+    "sd3.5 controlnet without text": Case(
+        "SD3.5 ControlNet", lambda: sd3_controlnet(joint_attention_dim=None), sd3_controlnet_calls
+    ),
     "ltx": Case("LTX-Video", parts.ltx, ltx_calls),
     "ltx views": Case(
         "LTX-Video multi-view",
@@ -100,6 +145,8 @@ CASES = {
     "sd3 decoder": Case(
         "VAE decoder", lambda: parts.vae(latent_channels=16, use_post_quant_conv=False), decoder_calls
     ),
+    "tiny encoder": Case("Tiny VAE encoder", tiny_vae, tiny_encoder_calls),
+    "tiny decoder": Case("Tiny VAE decoder", lambda: tiny_vae(latent_channels=16), decoder_calls),
     **{
         f"ltx {half} {version}": Case(f"LTX-Video VAE {half}", lambda v=version: parts.ltx_vae(v), calls)
         for half, calls, versions in (
