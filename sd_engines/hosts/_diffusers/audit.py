@@ -46,6 +46,18 @@ class PipelineAudit(Audit):
         self._twin: tuple[dict[str, Any], torch.nn.Module] | None = None
         self._reproduced: Places = frozenset()
 
+    @property
+    def twin(self) -> torch.nn.Module:
+        component, config = self._component, _twins_config(self._component)
+        if self._twin is None or self._twin[0] != config:
+            kind = type(component)
+            if hasattr(kind, "from_config"):
+                twin = on_meta_device(lambda: kind.from_config(config))
+            else:
+                twin = on_meta_device(lambda: kind(copy.deepcopy(component.config)))
+            self._twin = copy.deepcopy(config), twin.get_submodule(self._part)
+        return self._twin[1]
+
     def check_model(
         self, module: torch.nn.Module, forward: Callable[..., Any], has_own_code: bool, reproduced: Places
     ) -> None:
@@ -53,19 +65,13 @@ class PipelineAudit(Audit):
         self._own_code = [Path(inspect.getfile(type(module))).parent] if has_own_code else []
         if not is_its_own(forward, module):
             raise Fallback("its forward has been replaced")
-        self._reproduced = reproduced
-        self.check(module)
+        self._compare(module, self.twin, "the model", reproduced)
 
-    def check_code(self, module: torch.nn.Module, review: CodeReview) -> None:
-        """The twin comes first, since it gives the clearer reason."""
-
-        def counts(name: str) -> bool:
-            return review.reads(name) and name not in self.harmless_attributes
-
-        twin = self._twin_for(_twins_config(self._component))
-        if reason := next(differences(module, twin, counts, self._reproduced), None):
-            raise Fallback(reason)
-        super().check_code(module, review)
+    def check_separately(self, layer: torch.nn.Module, path: str, reproduced: Places) -> None:
+        """Audits one layer of a patched model. Its own hooks run around an engine as around PyTorch."""
+        if not is_its_own(layer.forward, layer):
+            raise Fallback("its forward has been replaced")
+        self._compare(layer, self.twin.get_submodule(path), "it", reproduced)
 
     def check_layer(self, layer: torch.nn.Module, review: CodeReview) -> None:
         if (layer, "padding_mode") in self._reproduced:
@@ -113,16 +119,19 @@ class PipelineAudit(Audit):
         """transformers gives many layers a config, which need not be the model's own."""
         return [self._component.config, *(vars(x)["config"] for x in module.modules() if "config" in vars(x))]
 
-    def _twin_for(self, config: dict[str, Any]) -> torch.nn.Module:
-        component = self._component
-        if self._twin is None or self._twin[0] != config:
-            kind = type(component)
-            if hasattr(kind, "from_config"):
-                twin = on_meta_device(lambda: kind.from_config(config))
-            else:
-                twin = on_meta_device(lambda: kind(copy.deepcopy(component.config)))
-            self._twin = copy.deepcopy(config), twin.get_submodule(self._part)
-        return self._twin[1]
+    def _compare(
+        self, module: torch.nn.Module, twin: torch.nn.Module, title: str, reproduced: Places
+    ) -> None:
+        """The twin comes first, since it gives the clearer reason."""
+        review, self._reproduced = self.review(module), reproduced
+
+        def counts(name: str) -> bool:
+            return review.reads(name) and name not in self.harmless_attributes
+
+        if reason := next(differences(module, twin, title, counts, reproduced), None):
+            raise Fallback(reason)
+        self.check_code(module, review)
+        self.check_structure(module, review)
 
 
 def live_config(component: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..._base.errors import EngineError, Fallback
+from ..._base.errors import EngineError, Fallback, Patched
 from ..._models.architecture import Architecture, Role
 from ..._models.bridge import Translation
 from ..._models.call import ModelCall
@@ -17,10 +18,20 @@ from ..._models.denoiser import Conditioning, DenoiserCall
 from ..._models.family import Family
 from ..._runtime.on_demand import OnDemand
 from ..._runtime.router import NoRoute
-from .._server.report import NEEDS_AN_ENGINE, Console, Report, fallback_for
+from .._server.layer_server import LayerServer
+from .._server.report import (
+    NEEDS_AN_ENGINE,
+    NEEDS_THE_WHOLE_CALL,
+    Console,
+    Report,
+    ServedByLayer,
+    fallback_for,
+)
 from .._server.server import ModuleServer
+from . import loras
 from .arguments import given_arguments, taken_by, tensors_in
 from .ip_adapter import MASKS, ImagePromptCache
+from .layers import SEPARABLE_CLASSES, PipelineLayers
 from .live import PipelineModule
 from .settings import Owners, PipelineCall, Settings, current_pipeline_call
 
@@ -65,6 +76,11 @@ class HookedModel:
         self._live, self._on_job = PipelineModule(component, family), on_job
         self._title = f"{type(component).__name__}{f'.{family.part}' if family.part else ''}"
         self._server: ModuleServer | None = None
+        self._layers = PipelineLayers(component, family) if family.class_name in SEPARABLE_CLASSES else None
+        self._layer_server: LayerServer | None = None
+        """The server of the model's layers, once a patch has kept it from an engine for whole calls."""
+        self._has_run_by_layer = False
+        """Whether it has in the current job."""
         self._latest_job: weakref.ref[PipelineCall] | None = None
         self.console = Console()
 
@@ -73,26 +89,40 @@ class HookedModel:
         if job and not job.has_begun:
             job.has_begun = True
             self._on_job(job)
+        patch = None
         with self.group.lock:
-            is_our_own_call = (self._server and self._server.is_being_checked) or self.group.is_encoding
-            if not is_our_own_call and (settings := self.owners.settings_for(job and job.pipe)):
+            settings = None if self._is_within_our_own_call() else self.owners.settings_for(job and job.pipe)
+            if settings:
                 try:
                     server = self._begin_call(job, settings)
                     self._live.forward = original
                     with self._random_state_kept_on_failure():
                         return self._serve(server, given_arguments(self.module, args, kwargs), job, settings)
+                except Patched as error:
+                    patch = Fallback.of(error)
                 except Exception as error:
                     self._tell(fallback_for(error), settings)
                 finally:
                     if self._server and not self.role.runs_every_step:
                         self._server.end_job()
+            if patch and settings:
+                with self._by_layer(patch, args, kwargs, settings) as has_engine:
+                    if has_engine:
+                        return original(*args, **kwargs)
         return original(*args, **kwargs)
 
     def release(self) -> None:
         with self.group.lock:
-            if self._server:
-                self._server.close()
-            self._server = None
+            for server in self._servers():
+                server.close()
+            self._server = self._layer_server = None
+
+    def _servers(self) -> list[ModuleServer]:
+        return [each for each in (self._server, self._layer_server) if each]
+
+    def _is_within_our_own_call(self) -> bool:
+        is_in_pass = self._layer_server is not None and self._layer_server.is_in_pass
+        return is_in_pass or self.group.is_encoding or any(x.is_being_checked for x in self._servers())
 
     def _begin_call(self, job: PipelineCall | None, settings: Settings) -> ModuleServer:
         for other in list(self.group.members):
@@ -107,14 +137,15 @@ class HookedModel:
             settings.store.root,
         ):
             self.release()
-            on_stage = functools.partial(self.console.tell_export, self._title)
             server = self._server = ModuleServer(
-                self._live, settings.store, OnDemand(settings.backend, on_stage)
+                self._live, settings.store, self._on_demand(settings.backend)
             )
-        if not job:  # anything may have happened before a call that no pipeline makes
-            server.expect_changes()
-        elif not self._has_run_in(job):
-            server.begin_job()
+        for each in self._servers():
+            if not job:  # anything may have happened before a call that no pipeline makes
+                each.expect_changes()
+            elif not self._has_run_in(job):
+                each.begin_job()
+                self._has_run_by_layer = False
         self._latest_job = weakref.ref(job) if job else None
         return server
 
@@ -149,9 +180,47 @@ class HookedModel:
             step = step._replace(cache=job.step_cache)
         served = server.serve(make_call, schedule, step)
         self.report.add(served)
+        if self._layer_server and not self._has_run_by_layer:  # the patch is gone
+            self._layer_server.close()
+            self._layer_server = None
         if self._wants_cache(settings) and served.schedule is None:
             self._tell_uncached(server, job, served.cache_error)
         return translations[-1].finish(served.outputs)
+
+    @contextlib.contextmanager
+    def _by_layer(
+        self, patch: Fallback, args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings
+    ) -> Iterator[bool]:
+        """Yields whether an engine runs the unpatched layers within the block, and then tells the user."""
+        layers, served = self._layers, None
+        with contextlib.ExitStack() as stack:
+            if layers and not torch.is_grad_enabled():
+                try:
+                    shape = layers.shape_of(given_arguments(self.module, args, kwargs))
+                    served = stack.enter_context(self._server_of(layers, settings).serving(shape, patch))
+                    if layers.lora_scale != 1:  # diffusers divides by it afterwards, which is not exact
+                        stack.enter_context(loras.scaled(self.module, 1))
+                except Fallback as fallback:
+                    self.console.tell(f"SD Engines runs no layer on an engine: {fallback}.", logging.INFO)
+            yield served is not None
+        if layers and served and served.on_engine:
+            self._tell_by_layer(layers.with_paths(served), settings)
+        else:
+            self._tell(patch, settings)
+
+    def _server_of(self, layers: PipelineLayers, settings: Settings) -> LayerServer:
+        live, self._has_run_by_layer = self._live, True
+        layers.lora_scale, layers.precision, layers.only_faster = (
+            live.lora_scale,
+            live.precision,
+            live.only_faster,
+        )
+        if not self._layer_server:
+            self._layer_server = LayerServer(layers, settings.store, self._on_demand(settings.backend))
+        return self._layer_server
+
+    def _on_demand(self, backend: str) -> OnDemand:
+        return OnDemand(backend, functools.partial(self.console.tell_export, self._title))
 
     def _translate(
         self, server: ModuleServer, architecture: Architecture, given: Mapping[str, Any]
@@ -166,12 +235,13 @@ class HookedModel:
         return self._latest_job is not None and self._latest_job() is job
 
     def _make_way_for(self, other: "HookedModel") -> None:
-        if other is self or not (self._server and self._server.is_open):
-            return
-        if self._server.binding.device != self._live.device:  # it has been offloaded
-            self._server.close()
-        elif not other.role.runs_every_step:
-            self._server.end_job()
+        for server in self._servers():
+            if other is self or not server.is_open:
+                continue
+            if server.binding.device != self._live.device:  # it has been offloaded
+                server.close()
+            elif not other.role.runs_every_step:
+                server.end_job()
 
     def _encode_prompts(self, settings: Settings) -> list[Conditioning]:
         self.group.is_encoding = True
@@ -210,6 +280,16 @@ class HookedModel:
         if self._wants_cache(settings):
             self.report.uncached = NEEDS_AN_ENGINE
         self.console.tell_fallback(self._title, fallback, drops_cache=self._wants_cache(settings))
+
+    def _tell_by_layer(self, served: ServedByLayer, settings: Settings) -> None:
+        self.report.add(served)
+        self.console.tell_by_layer(self._title, served)
+        if self._wants_cache(settings):
+            self.report.uncached = NEEDS_THE_WHOLE_CALL
+            self.console.tell_uncached(NEEDS_THE_WHOLE_CALL, self._title)
+        if settings.precision and settings.precision.is_quantised:
+            self.report.unquantised = NEEDS_THE_WHOLE_CALL
+            self.console.tell_unquantised(NEEDS_THE_WHOLE_CALL)
 
     def _tell_uncached(
         self, server: ModuleServer, job: PipelineCall | None, error: EngineError | None

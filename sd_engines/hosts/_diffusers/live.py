@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._base.device import with_index
-from ..._base.errors import EngineError
+from ..._base.errors import EngineError, Fallback
 from ..._base.precision import Precision
 from ..._models.architecture import Architecture
 from ..._models.call import ModelCall, Outputs
@@ -26,6 +26,7 @@ from . import loras
 from .audit import PipelineAudit, live_config
 from .fused import recognise_fused_projections, with_projections_split
 from .ip_adapter import PROJECTION, IPAdapters, has_ip_adapters
+from .motion import MOTION_UNET
 from .patches import Reproduced, recognise_freeu, recognise_tiling
 from .unwrapping import plain_name
 
@@ -64,6 +65,8 @@ class PipelineModule(LiveModule):
         return Choice(wanted or usual, only_faster=self.only_faster)
 
     def audit(self) -> Patches | None:
+        if self._family is MOTION_UNET:
+            raise Fallback("engines do not reproduce its motion modules")
         module, architecture = self.module, self._architecture()
         found = [recognise(module) for recognise in _RECOGNISERS]
         self.ip_adapters = None
@@ -120,13 +123,17 @@ class PipelineModule(LiveModule):
         return None
 
     def _read(self, tensors: dict[str, torch.Tensor]) -> Model:
-        if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors.values()):
-            raise EngineError("Its weights are quantised.")
-        tensors = with_projections_split(self.module, {plain_name(name): x for name, x in tensors.items()})
-        weights, config = Weights.of(tensors), live_config(self._component)
+        weights, config = Weights.of(as_read(self.module, tensors)), live_config(self._component)
         if has_ip_adapters(config):
             weights = weights.only(lambda name: {PROJECTION, "processor"}.isdisjoint(name.split(".")))
         return self._family.read(weights, config)
+
+
+def as_read(module: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Names the module's tensors as they are without compiled layers and fused projections."""
+    if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors.values()):
+        raise EngineError("Its weights are quantised.")
+    return with_projections_split(module, {plain_name(name): x for name, x in tensors.items()})
 
 
 def _has_plain_values(x: torch.Tensor) -> bool:

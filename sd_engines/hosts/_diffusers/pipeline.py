@@ -18,6 +18,7 @@ from ..._store.store import Store
 from . import hook
 from .hooked import Group, HookedModel
 from .live import PipelineModule
+from .motion import MOTION_UNET
 from .sampling import Sampling
 from .settings import PipelineCall, Settings
 from .unwrapping import compile_again, innermost, set_compilation_aside
@@ -142,4 +143,5 @@ def _components(pipe: Any) -> Iterator[tuple[str, torch.nn.Module]]:
 
 
 def _families(component: torch.nn.Module) -> list[Family]:
-    return families_of([cls.__name__ for cls in type(component).__mro__])
+    names = [cls.__name__ for cls in type(component).__mro__]
+    return [MOTION_UNET] if MOTION_UNET.class_name in names else families_of(names)

@@ -25,7 +25,7 @@ _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 
 
 def differences(
-    module: torch.nn.Module, twin: torch.nn.Module, counts: Counts, reproduced: Places
+    module: torch.nn.Module, twin: torch.nn.Module, own_title: str, counts: Counts, reproduced: Places
 ) -> Iterator[str]:
     """Each way in which the model may compute something else than its twin, as a reason for the user.
 
@@ -34,7 +34,7 @@ def differences(
     pending: list[tuple[str, Any, Any]] = [("", module, twin)]
     while pending:
         path, layer, usual = pending.pop()
-        title = f"the layer {path}" if path else "the model"
+        title = f"the layer {path}" if path else own_title
         if type(layer) is not type(usual):
             yield f"{title} has become a {type(layer).__name__}"
             continue

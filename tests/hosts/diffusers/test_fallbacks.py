@@ -1,4 +1,4 @@
-"""What engines do not reproduce gives PyTorch's picture, and one warning."""
+"""What engines do not reproduce gives PyTorch's picture, and one warning for each reason."""
 
 import errno
 import math
@@ -83,8 +83,8 @@ def test_a_change_to_the_layers(words, accelerate, draw_on_engines, warned):
     assert distance(expected, plain) > 2
     assert distance(draw(pipe), expected) < 0.5
     draw(pipe)
-    (warning,) = warned()
-    assert words in warning
+    assert {words in each for each in warned()} == {True}
+    assert len(warned()) == len(set(warned()))
 
 
 def change_the_longest_period(patch):
@@ -278,10 +278,10 @@ def test_a_tiny_vae_says_so_once(is_replaced_first, accelerate, warned):
 
 def test_a_step_cache_that_is_dropped_with_its_engine_says_so_once(accelerate, warned):
     pipe = accelerate(small.sd(), step_cache="fast")
-    pipe.unet.set_attn_processor(Loud())
+    pipe.unet.register_to_config(center_input_sample=True)
     draw(pipe), draw(pipe)
     (warning,) = warned()
-    assert "on PyTorch and without the step cache, because engines do not reproduce" in warning
+    assert "on PyTorch and without the step cache, because the UNet's config" in warning
 
 
 @pytest.mark.slow

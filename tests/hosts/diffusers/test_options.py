@@ -2,6 +2,7 @@
 
 import collections
 
+import diffusers
 import pytest
 import torch
 from diffusers.models.attention_processor import IPAdapterAttnProcessor2_0
@@ -9,7 +10,7 @@ from peft import LoraConfig
 
 from tests.hosts.diffusers import ip_adapters, small
 from tests.hosts.diffusers.ip_adapters import embeds
-from tests.hosts.diffusers.small import distance, draw
+from tests.hosts.diffusers.small import distance, draw, picture
 from tests.support import models, parts
 from tests.support.layers import LayersRun
 
@@ -146,6 +147,29 @@ def test_freeu_with_any_factors_on_one_engine(build, accelerate, draw_on_engines
         assert distance(draw_on_engines(pipe, **ODD_SIZE), expected) < 0.5 < 2 < distance(expected, before)
         before = expected
     assert len(denoisers(store)) == 1
+
+
+def tile(*parts):
+    for layer in (layer for part in parts for layer in part.modules()):
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.padding_mode = "circular"
+
+
+def test_tiling_in_the_unet_the_controlnet_and_the_vae(check):
+    pipe = small.sd(diffusers.StableDiffusionControlNetImg2ImgPipeline, controlnet=models.controlnet())
+    job = {"image": picture(88, 72), "control_image": picture(88, 72, seed=1), "strength": 0.7}
+    before = draw(pipe, **job)
+    for part in (pipe.unet, pipe.controlnet, pipe.vae.encoder, pipe.vae.decoder):
+        tile(part)
+        assert distance(before, before := draw(pipe, **job)) > 2
+    check(pipe, **job)
+
+
+def test_all_options_at_once(check):
+    pipe = ip_adapters.load(small.sd(), "FaceID")
+    pipe.enable_freeu(0.9, 0.2, 1.5, 1.6)
+    tile(pipe.unet)
+    check(pipe, **embeds("FaceID"))
 
 
 def scale_weights(model, word, factor):
