@@ -21,6 +21,8 @@ SAFE_TO_CAPTURE = {
     *("cudnnCreateTensorDescriptor", "cudnnSetTensorNdDescriptor", "cudnnDestroyTensorDescriptor"),
     "cudnnBackendDestroyDescriptor",
 }
+SD15 = {"layout": "sd15", "precision": "fp16", "height": 65, "width": 64}
+RES_BLOCK, TRANSFORMER = "input_blocks.4.0", "input_blocks.4.1"
 CASES = [
     {"layout": "sd15", "precision": "fp16", "height": 64, "width": 64},
     {"layout": "sd15", "precision": "fp16", "height": 96, "width": 64, "gpu_arch": 75},
@@ -28,9 +30,12 @@ CASES = [
     {"layout": "sd21", "precision": "fp32", "height": 128, "width": 128},
     {"layout": "sdxl", "precision": "fp16", "height": 128, "width": 128},
     {"layout": "sd15", "precision": "fp16", "height": 65, "width": 49, "controlnet": True},
-    {"layout": "sd15", "precision": "fp16", "height": 65, "width": 64, "options": ("tiling-x", "tiling-y")},
     {"layout": "outside the limits", "precision": "fp16", "height": 33, "width": 25},
     {"layout": "small", "precision": "fp16", "height": 64, "width": 64, "baked": True},
+    SD15 | {"options": ("tiling-x", "tiling-y")},
+    SD15 | {"options": ("freeu-v2", "image-prompts-2", "regions-2")},
+    SD15 | {"options": ("layerwise",), "layer": TRANSFORMER},
+    SD15 | {"options": ("layerwise",), "layer": RES_BLOCK},
 ]
 
 
@@ -50,7 +55,8 @@ def test_the_provider_runs_every_node_in_a_way_that_can_be_captured(case, librar
     assert {"kernel" if call.startswith("kernel ") else call for call in captured} <= SAFE_TO_CAPTURE
     kernels = " ".join(captured)
     assert "GroupNormNHWC" in kernels
-    assert "flash_fwd" in kernels or "attention_kernel_batched" in kernels
+    has_attention = "flash_fwd" in kernels or "attention_kernel_batched" in kernels
+    assert has_attention == (case.get("layer") != RES_BLOCK)
     assert "softmax" not in kernels.lower()  # no full matrix of scores
 
     scratch_bytes = steps["capture"]["held_bytes"] - steps["open"]["held_bytes"]
@@ -58,5 +64,5 @@ def test_the_provider_runs_every_node_in_a_way_that_can_be_captured(case, librar
     assert 0 < scratch_bytes < 1e9
     assert case.get("baked") or steps["open"]["held_bytes"] < 1e6  # no weight is copied
     assert steps["trim"]["held_bytes"] <= steps["open"]["held_bytes"]
-    assert "plan" in steps["first"]["calls"]
+    assert ("plan" in steps["first"]["calls"]) == (case.get("layer") != TRANSFORMER)
     assert "plan" not in steps["again"]["calls"]

@@ -44,6 +44,7 @@ def drive(
     baked=False,
     controlnet=False,
     options=(),
+    layer=None,
 ):
     library = ctypes.CDLL(str(folder / "libhollow.so"))
     ctypes.c_int.in_dll(library, "gpu_arch").value = gpu_arch
@@ -58,7 +59,7 @@ def drive(
     architecture, path = LAYOUTS.get(layout, _OUTSIDE_THE_LIMITS).architecture(), folder / "model.onnx"
     architecture = architecture.controlnet() if controlnet else architecture
     layers = CudaLayers(architecture.weight_shapes, Precision(precision))
-    graph = architecture.write(layers, GraphSpec(Upsampling.CROP_LAST, tuple(options)))
+    graph = architecture.write(layers, GraphSpec(Upsampling.CROP_LAST, tuple(options), layer=layer))
     if baked:
         write_baked(graph, random_model(architecture).weights, path, Progress())
     else:
