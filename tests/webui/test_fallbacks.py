@@ -36,18 +36,14 @@ def check_fallback_between_plain_jobs(webui, engine, reason, **change):
 CHANGES = {
     "a1111": {
         "hypernetwork": {"prompt": f"{PROMPT} <hypernet:{HYPERNETWORK}:1>"},
-        "tiling": {"tiling": True},
         "token merging": {"settings": {"token_merging_ratio": 0.5}},
         "Hypertile": {"settings": {"hypertile_enable_unet": True}},
     },
     "forge": {
         "token merging": {"settings": {"token_merging_ratio": 0.5}},
-        "FreeU": script("FreeU Integrated (SD 1.x, SD 2.x, SDXL)", True, 1.5, 1.6, 0.9, 0.2, 0, 1),
     },
     "reforge": {
         "token merging": {"settings": {"token_merging_ratio": 0.5}},
-        "tiling": {"tiling": True},
-        "FreeU": script("FreeU Integrated", True, 1.5, 1.6, 0.9, 0.2),
     },
 }
 

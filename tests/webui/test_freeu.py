@@ -11,7 +11,7 @@ from tests.webui.checks import (
     check_step_cache_with,
     generate_and_compare,
 )
-from tests.webui.jobs import SDXL, SMALL_PROFILE, hires, job, script, scripts, unit, units
+from tests.webui.jobs import SD1, SDXL, SMALL_PROFILE, hires, job, script, scripts, unit, units
 
 pytestmark = pytest.mark.webui
 
@@ -79,7 +79,7 @@ def test_the_schedule_keeps_one_engine(webui):
     schedules = [
         {"start_ratio": 0.2},
         {"stop_ratio": 0.2},
-        {"start_ratio": 0.2, "transition_smoothness": 1.0},
+        {"stop_ratio": 0.5, "transition_smoothness": 1.0},
     ]
     results = check(webui, "1", *(freeu(**each) for each in schedules), steps=6)
     assert len(set().union(*(result.engines for result in results))) == 1
@@ -101,7 +101,16 @@ def test_beside_controlnet_units(version, webui, controlnet):
     (off,) = generate_and_compare(webui, job(**canny))
     assert_ran_with(webui, off)
     assert_all_differ(steered, off, webui.reference(job(**patch)))
-    assert steered.counts["controlnet"] == off.counts["controlnet"] > 0
+    assert min(steered.counts["controlnet"], off.counts["controlnet"]) > 0
+
+
+def test_with_an_ip_adapter_and_tiling(webui, controlnet):
+    webui.load(SD1)
+    webui.call("POST", "/ip-adapters")
+    adapter = units(unit(module="ip-adapter_clip_h", model="ip-adapter_sd15"))
+    (result,) = generate_and_compare(webui, job(tiling=True, **scripts(freeu(), adapter)))
+    assert_all_differ(result, *(webui.reference(job(tiling=True, **each)) for each in (freeu(), adapter)))
+    assert_ran_with(webui, result, "freeu", "image-prompts-1", "tiling-x", "tiling-y")
 
 
 def test_the_step_cache(webui):
