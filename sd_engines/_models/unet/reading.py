@@ -1,6 +1,6 @@
 """Finds a UNet or a ControlNet among a checkpoint's tensors, in diffusers' form, or in a live module."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -63,8 +63,13 @@ def read_with_config(weights: Weights, config: Config) -> Model:
     return read_unet(weights, settings_from_config(config))
 
 
-def read_module(unet: torch.nn.Module, name: str | None = None) -> Model:
-    """Reads a host's live model, which has a checkpoint's layout. Its parameters are used in place."""
+def read_module(
+    unet: torch.nn.Module, name: str | None = None, tensors: Mapping[str, torch.Tensor] | None = None
+) -> Model:
+    """Reads a host's live model, which has a checkpoint's layout.
+
+    Its parameters are used in place, unless `tensors` stands in for them.
+    """
 
     def heads(transformer: str, _channels: int, _level: int) -> int:
         return int(getattr(unet.get_submodule(f"{transformer}.transformer_blocks.0.attn1"), "heads", 0))
@@ -75,7 +80,7 @@ def read_module(unet: torch.nn.Module, name: str | None = None) -> Model:
         if isinstance(norm, torch.nn.GroupNorm)
         else UNetSettings(heads)
     )
-    return replace(read_unet(Weights.of(dict(unet.named_parameters())), settings), name=name)
+    return replace(read_unet(Weights.of(tensors or dict(unet.named_parameters())), settings), name=name)
 
 
 def _unet_of(weights: Weights, has_class_embedding: bool = False) -> Weights | None:

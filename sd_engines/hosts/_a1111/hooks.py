@@ -21,6 +21,7 @@ from .._webui.adapter import Adapter
 from .._webui.controlnet import run_controlnet
 from .._webui.hooks import patch_in, register_callbacks, release_before, serve_decoders, wrap, wrap_if_present
 from . import controlnet
+from .control_lora import reading_old_weights
 from .webui import A1111
 
 _DECODERS = (
@@ -48,9 +49,12 @@ def _patched_in_adapter() -> Adapter:
 
     def call(original: Callable[..., Any], unet: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         has_units = controlnet.is_its_forward(vars(unet).get("forward"))
-        if has_units and not (unet._forward_hooks or unet._forward_pre_hooks) and adapter.may_serve(unet):
-            return controlnet.run_with_units(adapter, unet, *args, **kwargs)
-        return original(unet, *args, **kwargs)
+        if not has_units:
+            return original(unet, *args, **kwargs)
+        with reading_old_weights(adapter, unet):
+            if not (unet._forward_hooks or unet._forward_pre_hooks) and adapter.may_serve(unet):
+                return controlnet.run_with_units(adapter, unet, *args, **kwargs)
+            return original(unet, *args, **kwargs)
 
     def forward_sd3(
         original: Callable[..., Any],
@@ -105,7 +109,8 @@ def _wrap_controlnets(model_code: Any) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        residuals = run_controlnet(_patched_in_adapter(), model, x, hint, timesteps, context, y)
+        tasks = args[0] if args else kwargs.get("control_type")
+        residuals = run_controlnet(_patched_in_adapter(), model, x, hint, timesteps, context, y, tasks)
         return list(residuals or original(model, x, hint, timesteps, context, y, *args, **kwargs))
 
     if hasattr(model_code, "ControlNet"):

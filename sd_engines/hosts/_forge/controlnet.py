@@ -8,7 +8,7 @@ import torch
 
 from .._webui.adapter import Adapter
 from .._webui.controlnet import run_controlnet
-from .._webui.hooks import wrap
+from .._webui.hooks import wrap, wrap_if_present
 from .fork import FORK, code
 
 
@@ -33,4 +33,13 @@ def wrap_controlnet(adapter: Adapter) -> None:
         *skips, middle = residuals
         return [*skips, middle] if gives_one_list else {"middle": [middle], "output": skips}
 
+    def cleanup(original: Callable[..., Any], unit: Any) -> Any:
+        """A Control-LoRA's model lasts for one pass, and its merged weights must go with it."""
+        model = getattr(unit, "control_model", None)
+        with adapter.lock:
+            if model is not None and (server := adapter.servers.pop(model, None)):
+                server.close()
+        return original(unit)
+
     wrap(code(FORK.controlnet).ControlNet, "forward", forward)
+    wrap_if_present(f"{FORK.control_units}.ControlLora.cleanup", cleanup)

@@ -39,6 +39,7 @@ from .components import CONTROLNET, DECODER, TRANSFORMER, UNET, component_of
 from .infotext import Infotext
 from .layers import CheckOptions, WebUILayers
 from .live import WebUIDecoder, WebUIModule
+from .live_controlnet import live_controlnet
 from .pass_modes import PassModes
 from .quantised import QuantisedEngines
 from .speed_modes import modes_of
@@ -138,7 +139,8 @@ class Adapter:
             component, webui = component_of(module), self.webui
             checkpoint = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
             name = getattr(checkpoint, "name_for_extra", None) if module is webui.loaded_unet() else None
-            live = (WebUIDecoder if component is DECODER else WebUIModule)(module, webui, name)
+            kinds = {DECODER: WebUIDecoder, CONTROLNET: live_controlnet}
+            live = kinds.get(component, WebUIModule)(module, webui, name)
             server = self.servers[module] = ModuleServer(live, self.store, self._on_demand())
             first_layer = dict(module.named_modules()).get(component.first_layer)
             if first_layer is not None and has_own_memory(webui.device):

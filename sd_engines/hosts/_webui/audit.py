@@ -1,5 +1,6 @@
 """Audits a WebUI's model, in which foreign code comes from extensions."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
@@ -10,8 +11,12 @@ from modules import paths
 from ..._base.errors import Fallback
 from .._server.audit import Audit
 from .._server.code_review import CodeReview
-from .components import CONTROLNET, component_of
+from .components import component_of
+from .control_lora import with_plain_layers
 from .structure import check_structure
+
+_CONTROLNET_LAYERS = ("scripts.controlnet_lora", "scripts.controlnet_core.controlnet_union")
+"""The modules in which sd-webui-controlnet has the layers of a Control-LoRA and of a Union."""
 
 
 class WebUIAudit(Audit):
@@ -24,12 +29,6 @@ class WebUIAudit(Audit):
     """The arguments that the WebUI itself passes its UNet, which ignores them."""
 
     def check(self, module: torch.nn.Module) -> None:
-        if component_of(module) is CONTROLNET:
-            layers = dict(module.named_modules())
-            if "control_add_embedding" in layers:
-                raise Fallback("there are no engines for Union ControlNets")
-            if hasattr(layers.get("time_embed.0"), "up"):
-                raise Fallback("there are no engines for Control-LoRAs")
         self.check_weights(module)
         super().check(module)
 
@@ -54,12 +53,15 @@ class WebUIAudit(Audit):
         return component_of(module).noun
 
     def check_structure(self, module: torch.nn.Module, review: CodeReview) -> None:
-        super().check_structure(module, review)
-        check_structure(module, review.reads)
+        with with_plain_layers(module):
+            super().check_structure(module, review)
+            check_structure(module, review.reads)
 
     def host_places(self) -> Iterator[Path]:
         yield from super().host_places()
         yield from self.places_of("modules.hypernetworks")
+        loaded = (sys.modules[name] for name in _CONTROLNET_LAYERS if name in sys.modules)
+        yield from (Path(code.__file__) for code in loaded if code.__file__)
 
     def place_of(self, file: str) -> str:
         for folder in (paths.extensions_builtin_dir, paths.extensions_dir):

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..._base.errors import Fallback
+from ..._models.unet.embeddings import CONTROL_LAYERS
 from .._server.audit import check_settings
 from .components import DECODER, TRANSFORMER, Component, component_of
 
@@ -53,7 +54,7 @@ def check_structure(module: nn.Module, is_read: Callable[[str], bool], within: s
     """`is_read` tells whether the forward pass may read an attribute. `within` names a layer to check."""
     component, layers = component_of(module), dict(module.named_modules(remove_duplicate=False))
     for path, layer in module.get_submodule(within).named_modules(prefix=within, remove_duplicate=False):
-        if path.startswith("input_hint_block"):  # PyTorch runs it
+        if path.startswith(CONTROL_LAYERS):  # PyTorch runs them
             continue
         if name := _odd_child(path, layer, is_read):
             child, where = layer._modules.get(name), f"{path}.{name}".lstrip(".")
