@@ -1,6 +1,7 @@
 """Guidance and class embeddings, and the rarer ControlNets, from files and against diffusers."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,11 +9,14 @@ from safetensors.torch import save_file
 
 from sd_engines import EngineError, load_unet
 from sd_engines._base.precision import Precision
-from sd_engines._models.architecture import Upsampling
+from sd_engines._base.progress import Progress
+from sd_engines._models.architecture import LAYERWISE, Upsampling
 from sd_engines._models.denoiser import DenoiserCall
 from sd_engines._models.loading import read_model
 from sd_engines._models.unet.diffusers_format import checkpoint_names
 from sd_engines._runtime.dispatch import Choice, Dispatcher
+from sd_engines._runtime.export import export
+from sd_engines._runtime.request import Request
 from tests.models.unet import variants
 from tests.support import engines, models
 
@@ -70,6 +74,17 @@ def test_each_row_of_a_guidance_pair_gets_its_own_embedding(build, family, argum
     assert architecture.family == family
     assert models.error(run(call)[0], expected) < LIMIT
     assert models.error(eager(call, torch.float32)[0], expected) < LIMIT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(LAYERWISE,), ("tiling-x",)])
+def test_graph_options_keep_the_embeddings_and_the_missing_self_attention(options, store, tmp_path):
+    """The self-check's reference is the plain PyTorch UNet, which the test above holds against diffusers."""
+    variants.upscaler(time_cond_proj_dim=16).save_pretrained(tmp_path / "unet")
+    binding = engines.bind()
+    binding.model = read_model(tmp_path / "unet")
+    request = replace(Request.parse(store, profile=engines.SMALL), options=options)
+    assert export(binding, store, request, Progress()).check.passed
 
 
 def test_what_changes_the_graph_and_no_shape_changes_the_key(tmp_path):

@@ -12,7 +12,7 @@ class HintEncoder(torch.nn.Sequential):
 
 
 class ControlNet(torch.nn.Module):
-    def forward(self, x, hint, timesteps, context, y=None):
+    def forward(self, x, hint, timesteps, context, y=None, control_type=None):
         return self.run(x, self.input_hint_block(hint, None, None), timesteps, context)
 
 
@@ -32,12 +32,23 @@ def finish(model, reference):
     return model
 
 
+def _unit(model, hint, weight, control_type=None):
+    def run(x, timesteps, context):
+        return [weight * each for each in model(x, hint, timesteps, context, control_type=control_type)]
+
+    plugged = SimpleNamespace(
+        control_model=model, is_control_lora=hasattr(model.get_submodule("time_embed.0"), "up")
+    )
+    return SimpleNamespace(control_model=plugged, run=run)
+
+
 @contextlib.contextmanager
 def units(unet, *each):
-    """A unit is a ControlNet, its control picture and its weight."""
+    """A unit is a ControlNet, its control picture, its weight, and for a Union its control types."""
+    outer = SimpleNamespace(control_params=[_unit(*fields) for fields in each])
 
     def forward_webui(unet, x, timesteps, context, y):
-        weighted = [[weight * r for r in model(x, hint, timesteps, context)] for model, hint, weight in each]
+        weighted = [unit.run(x, timesteps, context) for unit in outer.control_params]
         *control, middle = map(sum, zip(*weighted, strict=True))
         if isinstance(unet, torch.nn.Module):  # the stand-in's blocks only hold layers
             residuals = {"down_block_additional_residuals": control, "mid_block_additional_residual": middle}
