@@ -8,18 +8,25 @@ VAE decoder's.
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from ..._models.denoiser import Denoiser, DenoiserCall
+from ..._models.unet.architecture import UNetArchitecture
 from .._webui.adapter import Adapter
 from .._webui.hooks import patch_in, register_callbacks, serve_decoders, serve_layers, wrap, wrap_if_present
+from .._webui.step_cache import Pass
 from . import moves
 from .arguments import Control, check_options, use_up, with_control
 from .controlnet import wrap_controlnet
 from .fork import FORK, code
 from .layers import check_layer_options
+from .patches import CallPatches, split
 from .webui import Forge
+
+_patches: WeakKeyDictionary[Pass, CallPatches] = WeakKeyDictionary()
+"""What is known of a pass's patches goes with the pass, since it keeps their weights alive."""
 
 
 def register() -> None:
@@ -71,12 +78,18 @@ def _run_unet(
     transformer_options: Mapping[str, object] | None = None,
     **others: object,
 ) -> torch.Tensor | None:
-    def make_call(architecture: Denoiser) -> DenoiserCall:
+    known, rest = split(transformer_options or {})
+
+    def make_call(architecture: UNetArchitecture) -> DenoiserCall:
         call = DenoiserCall.checked(architecture, x, timesteps, context, y)
-        return with_control(call, architecture, control) if control else call
+        call = with_control(call, architecture, control) if control else call
+        if not any(known):
+            return call
+        patches = _patches.setdefault(adapter.sampling, CallPatches()) if adapter.sampling else CallPatches()
+        return patches.extend(call, architecture, unet, known, rest)
 
     def check_arguments() -> None:
-        check_options(transformer_options or {}, adapter.webui.audit)
+        check_options(rest, adapter.webui.audit)
         adapter.webui.audit.check_arguments(others)
 
     with adapter.lock:
