@@ -19,7 +19,15 @@ from sgm.modules.diffusionmodules import openaimodel as sgm_unet
 from ..._models.denoiser import DenoiserCall
 from .._webui.adapter import Adapter
 from .._webui.controlnet import run_controlnet
-from .._webui.hooks import patch_in, register_callbacks, release_before, serve_decoders, wrap, wrap_if_present
+from .._webui.hooks import (
+    patch_in,
+    register_callbacks,
+    release_before,
+    serve_decoders,
+    serve_layers,
+    wrap,
+    wrap_if_present,
+)
 from . import controlnet
 from .control_lora import reading_old_weights
 from .webui import A1111
@@ -72,6 +80,7 @@ def _patched_in_adapter() -> Adapter:
     wrap_if_present("modules.models.sd3.mmdit.MMDiT.forward", forward_sd3)
     serve_decoders(adapter, *_DECODERS)
     for unet_class in (ldm_unet.UNetModel, sgm_unet.UNetModel):
+        serve_layers(adapter, unet_class)
         wrap(unet_class, "forward", forward)
         wrap(unet_class, "__call__", call)
     release_before(adapter, sd_models, "send_model_to_cpu")
