@@ -28,6 +28,7 @@ SETTINGS = {
     "auto_vae_precision_bfloat16": False,
     "forge_additional_modules": [],
     "token_merging_ratio": 0,
+    "sd_vae_decode_method": "Full",
     "skip_early_cond": 0,
     "forge_unet_storage_dtype": "Automatic",
     "hypertile_enable_unet": False,

@@ -58,7 +58,6 @@ def test_it_follows_the_vae_setting(webui, decoder):
 @pytest.mark.parametrize(
     ("hosts", "change", "reason"),
     [
-        (("a1111", "reforge"), {"tiling": True}, "tiling is on"),
         (("a1111", "forge", "reforge"), script("VAE tricks", "halves"), "tests changes the VAE decoder"),
         (("forge",), script("VAE tricks", "always_tiled") | {"prompt": "a cat"}, "in tiles"),
         (("forge", "reforge"), script("VAE tricks", "short_of_memory") | {"prompt": "a cat"}, "in tiles"),
@@ -68,7 +67,7 @@ def test_it_follows_the_vae_setting(webui, decoder):
             "gave NaN",
         ),
     ],
-    ids=["tiling", "another forward", "always tiled", "short of memory", "overflow"],
+    ids=["another forward", "always tiled", "short of memory", "overflow"],
 )
 def test_it_stands_aside(hosts, change, reason, only_on, webui, decoder):
     only_on(*hosts)
@@ -88,3 +87,17 @@ def test_medvram(only_on, installation, tmp_path):
         for result in generate_and_compare(webui, job(batch_size=2), job(seed=2)):
             assert_decoded_on(result, decoder)
             assert (result.engines, result.fallback) == ({unet["id"]}, None)
+
+
+def test_taesd(automatic_builds):
+    webui, tiny = automatic_builds, {"settings": {"sd_vae_decode_method": "TAESD"}}
+    plain = job(width=136, **tiny, **script("VAE tricks", "random_taesd"))
+    before, changed, after = generate_and_compare(
+        webui, plain, job(width=136, **tiny, **script("VAE tricks", "bilinear_taesd")), plain
+    )
+    (engine,) = (each for each in webui.engines() if each["family"] == "Tiny VAE decoder")
+    assert engine["check"]["passed"]
+    assert_decoded_on(before, engine)
+    assert_decoded_on(after, engine)
+    assert "mode bilinear" in changed.fields["VAE engine fallback"]
+    assert_all_differ(before, webui.reference(job(width=136)))

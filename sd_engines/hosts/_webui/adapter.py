@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from modules import paths, sd_models, shared
+from modules import paths, sd_models
 from torch.utils.hooks import RemovableHandle
 
 from ..._base.device import has_own_memory
@@ -35,10 +35,10 @@ from .._server.report import (
 )
 from .._server.server import ModuleServer, refusals_as_patched
 from . import automatic, dropdown, step_cache
-from .components import CONTROLNET, DECODER, TRANSFORMER, UNET, component_of
+from .components import CONTROLNET, DECODER, TINY_DECODER, TRANSFORMER, UNET, component_of
 from .infotext import Infotext
 from .layers import CheckOptions, WebUILayers
-from .live import WebUIDecoder, WebUIModule
+from .live import WebUIDecoder, WebUIModule, WebUITinyDecoder
 from .live_controlnet import live_controlnet
 from .pass_modes import PassModes
 from .quantised import QuantisedEngines
@@ -129,17 +129,13 @@ class Adapter:
             if self._builds_listed != self.builds.built:  # here, no job is reading the WebUI's list
                 self._builds_listed = self.builds.built
                 dropdown.refresh()
-            method = getattr(shared.opts, "sd_vae_decode_method", "Full")
-            if method != "Full" and dropdown.is_switched_on():
-                reason = f"there are no engines for {method}, which the settings choose"
-                self._console.tell_fallback(f"the {DECODER.noun}", Fallback(reason))
 
     def server_for(self, module: torch.nn.Module) -> ModuleServer:
         if module not in self.servers:
             component, webui = component_of(module), self.webui
             checkpoint = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
             name = getattr(checkpoint, "name_for_extra", None) if module is webui.loaded_unet() else None
-            kinds = {DECODER: WebUIDecoder, CONTROLNET: live_controlnet}
+            kinds = {DECODER: WebUIDecoder, TINY_DECODER: WebUITinyDecoder, CONTROLNET: live_controlnet}
             live = kinds.get(component, WebUIModule)(module, webui, name)
             server = self.servers[module] = ModuleServer(live, self.store, self._on_demand())
             first_layer = dict(module.named_modules()).get(component.first_layer)
@@ -200,8 +196,10 @@ class Adapter:
 
     def decode(self, decoder: torch.nn.Module, latent: torch.Tensor) -> torch.Tensor | None:
         """Returns the engine's image, or None when PyTorch must run."""
+        component = component_of(decoder)
+        is_in_use = component is TINY_DECODER or decoder is self.webui.loaded_decoder()
         # During a pass it is a preview, perhaps on another thread, and the denoiser's engine has the room.
-        if self.sampling or torch.is_grad_enabled() or decoder is not self.webui.loaded_decoder():
+        if self.sampling or torch.is_grad_enabled() or not is_in_use:
             return None
         with self.lock:
             if (server := self._active_server(decoder)) is None:
@@ -216,7 +214,7 @@ class Adapter:
                 if self.builds.built != built:
                     exported, _ = self._exported_decoders()
             if isinstance(outcome, Fallback):
-                self._console.tell_fallback(f"the {DECODER.noun}", outcome)
+                self._console.tell_fallback(f"the {component.noun}", outcome)
             with contextlib.suppress(EngineError):  # no engine is for a decoder that cannot be read
                 if self.infotext and exported and server.binding.model.architecture.key in exported:
                     self.infotext.note_decoder(outcome)
@@ -285,6 +283,10 @@ class Adapter:
         try:
             return server.serve(lambda architecture: architecture.checked_call(latent))  # type: ignore[attr-defined]
         except Fallback as fallback:
+            if isinstance(server.live, WebUITinyDecoder):  # The tab exports none for it.
+                if isinstance(fallback, NoRoute) and not automatic.is_on(self.store):
+                    return fallback.advising("switch automatic builds on to get one")
+                return Fallback.of(fallback)
             return _naming_the_model(Fallback.of(fallback), DECODER.noun)
         finally:
             self._end_job(server)

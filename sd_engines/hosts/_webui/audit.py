@@ -11,7 +11,8 @@ from modules import paths
 from ..._base.errors import Fallback
 from .._server.audit import Audit
 from .._server.code_review import CodeReview
-from .components import component_of
+from . import taesd
+from .components import TINY_DECODER, component_of
 from .control_lora import with_plain_layers
 from .structure import check_structure
 
@@ -55,12 +56,15 @@ class WebUIAudit(Audit):
     def check_structure(self, module: torch.nn.Module, review: CodeReview) -> None:
         with with_plain_layers(module):
             super().check_structure(module, review)
-            check_structure(module, review.reads)
+            if component_of(module) is TINY_DECODER:
+                taesd.check_structure(module)
+            else:
+                check_structure(module, review.reads)
 
     def host_places(self) -> Iterator[Path]:
         yield from super().host_places()
         yield from self.places_of("modules.hypernetworks")
-        loaded = (sys.modules[name] for name in _CONTROLNET_LAYERS if name in sys.modules)
+        loaded = (sys.modules[name] for name in (*_CONTROLNET_LAYERS, taesd.CODE) if name in sys.modules)
         yield from (Path(code.__file__) for code in loaded if code.__file__)
 
     def place_of(self, file: str) -> str:

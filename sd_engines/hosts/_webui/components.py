@@ -10,6 +10,7 @@ from ..._models import kl_vae, sd3
 from ..._models.model import Model
 from ..._models.unet.reading import read_module
 from ..._weights.lazy import Weights
+from . import taesd
 
 
 class Component(NamedTuple):
@@ -40,8 +41,11 @@ UNET = Component("UNet", "time_embed.0", read_module)
 CONTROLNET = Component("ControlNet", "time_embed.0", read_module)
 TRANSFORMER = Component("transformer", "x_embedder", _read_transformer)
 DECODER = Component("VAE decoder", None, _read_decoder)
+TINY_DECODER = Component("TAESD decoder", None, taesd.read)
 
 
 def component_of(module: torch.nn.Module) -> Component:
+    if isinstance(module, taesd.TinyDecoder):
+        return TINY_DECODER
     marks = {"output_blocks": UNET, "joint_blocks": TRANSFORMER, "conv_out": DECODER}
     return next((component for layer, component in marks.items() if hasattr(module, layer)), CONTROLNET)

@@ -14,7 +14,7 @@ from modules import script_callbacks, sd_samplers_common, sd_unet, shared
 from ..._apps.build_routes import add_build_routes
 from ..._apps.routes import make_router
 from ..._base.profiles import CallShape
-from . import automatic, dropdown, step_cache
+from . import automatic, dropdown, step_cache, taesd
 from .adapter import Adapter
 from .axes import add_axes
 from .controls import SpeedModeControls
@@ -77,6 +77,21 @@ def serve_decoders(adapter: Adapter, *class_names: str) -> None:
 
     for name in class_names:
         wrap_if_present(f"{name}.forward", forward)
+    _serve_taesd(adapter)
+
+
+def _serve_taesd(adapter: Adapter) -> None:
+    def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layers = original(*args, **kwargs)
+        return taesd.TinyDecoder(*layers) if type(layers) is torch.nn.Sequential else layers
+
+    def forward(original: Callable[..., Any], decoder: torch.nn.Module, latent: torch.Tensor) -> Any:
+        image = adapter.decode(decoder, latent) if taesd.is_chosen() else None
+        return original(decoder, latent) if image is None else (image + 1) / 2
+
+    wrap(taesd.TinyDecoder, "forward", forward)
+    with contextlib.suppress(ImportError, AttributeError):
+        wrap(importlib.import_module(taesd.CODE), "decoder", build)
 
 
 def serve_layers(

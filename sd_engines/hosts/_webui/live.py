@@ -122,6 +122,12 @@ class WebUIDecoder(WebUIModule):
         return [type(self.module).forward(self.module, call.lead)]
 
 
+class WebUITinyDecoder(WebUIDecoder):
+    def _run_widened(self, call: Any) -> Outputs:
+        """The graph is diffusers' too, whose image lies between -1 and 1."""
+        return [2 * image - 1 for image in super()._run_widened(call)]
+
+
 def runtime_problem(device: torch.device) -> str | None:
     """Why no engine can run on this installation, with the remedy."""
     try:

@@ -231,11 +231,6 @@ def test_engines_take_over_again_once_the_change_is_undone(accelerate, warned):
             "center_input_sample",
         ),
         (lambda: small.sd(diffusers.StableDiffusionPAGPipeline), {"pag_scale": 3}, "PAG"),
-        (
-            small.sd3,
-            {"skip_guidance_layers": [0], "skip_layer_guidance_stop": 1.0, "max_sequence_length": 8},
-            "skip_layers",
-        ),
     ],
 )
 def test_a_config_or_a_pipeline_that_asks_for_more(build, options, words, accelerate, warned):

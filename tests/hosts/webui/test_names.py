@@ -106,6 +106,7 @@ def test_a_reason_stays_one_field_of_the_infotext(host, unet, reference, service
     reference.conv_in.register_forward_hook(hook)
     job, _ = host.sample([models.example(reference)[0]])
     reason = f"the extension {SHOWN_NAME} changes the UNet in a way that engines do not reproduce"
+    reason += "; if it is switched off, disable it on the Extensions tab and restart the WebUI"
     assert job.extra_generation_params == {"Engine fallback": reason}
     assert list(job.comments) == [f"SD Engines: ran on PyTorch, because {reason}."]
     assert reason in text_of(actions.overview()[0])

@@ -95,12 +95,6 @@ def test_a_damaged_engine_is_named_in_the_infotext_and_once_on_the_console(
     assert f"exported for it (engine {engine.id} is unreadable)" in caplog.text
 
 
-def test_the_console_says_once_that_taesd_has_no_engine(picture, host, caplog):
-    host.opts.sd_vae_decode_method = "TAESD"
-    picture(), picture()
-    assert caplog.text.count("there are no engines for TAESD") == 1
-
-
 @pytest.mark.slow
 def test_the_sd_unet_setting_and_the_measured_speed(engine, picture, host, adapter):
     host.opts.sd_unet = "None"

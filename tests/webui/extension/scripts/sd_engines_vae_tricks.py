@@ -2,10 +2,11 @@
 
 import copy
 import sys
+from pathlib import Path
 
 import gradio as gr
 import torch
-from modules import devices, scripts, shared
+from modules import devices, paths, scripts, sd_vae_taesd, shared
 
 
 def loaded_vae():
@@ -53,6 +54,25 @@ class VaeTricks(scripts.Script):
             vae.float().load_state_dict(weights)
 
         return undo
+
+    def random_taesd(self):
+        """Writes the file that the WebUI would otherwise download."""
+        path = Path(paths.models_path, "VAE-taesd", "taesd_decoder.pth")
+        path.parent.mkdir(exist_ok=True)
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            decoder = sd_vae_taesd.decoder()
+            image = decoder(10 * torch.randn(1, 4, 16, 16))
+        weights = decoder.state_dict()
+        gain = 0.12 / image.std((0, 2, 3))
+        weights["19.weight"] *= gain.view(3, 1, 1, 1)
+        weights["19.bias"] = 0.5 + gain * (weights["19.bias"] - image.mean((0, 2, 3)))
+        torch.save(weights, path)
+
+    def bilinear_taesd(self):
+        upsample = sd_vae_taesd.decoder_model()[6]
+        upsample.mode = "bilinear"
+        return lambda: setattr(upsample, "mode", "nearest")
 
     def short_of_memory(self):
         """The first try fails, so the Forge family tries again in tiles."""
