@@ -48,7 +48,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.field_case("Hypernetworks, IP-Adapter, FreeU, tiling and ToMe run on PyTorch, with a reason")
+@pytest.mark.field_case("Hypernetworks and ToMe give PyTorch's image, with a reason")
 @pytest.mark.parametrize("reason", sorted(set().union(*CHANGES.values())))
 def test_change_to_the_unet(only_on, webui, engine, reason):
     only_on(*(host for host in CHANGES if reason in CHANGES[host]))

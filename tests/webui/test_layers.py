@@ -9,6 +9,7 @@ pytestmark = pytest.mark.webui
 
 SIZE = {"width": 256, "height": 256}  # Hypertile leaves smaller pictures in one piece.
 BETWEEN, TRANSFORMERS = "the code between its layers", "every SpatialTransformer"
+SEG_EXTENSION = "sd-perturbed-attention"
 PAG = script("PerturbedAttentionGuidance Integrated", True, 12, 0, 0, 1)
 
 # The hosts that have each patch, the fields of its job, and the part that PyTorch runs with its reason.
@@ -33,6 +34,13 @@ PATCHES = {
     "skip tensors": (["a1111", "forge", "reforge"], trick("skips"), f"{BETWEEN} alone, the extension tests"),
     "activation": (["a1111", "forge", "reforge"], trick("activation"), f"{BETWEEN} alone, the layer out.1"),
 }
+
+
+@pytest.fixture(scope="module")
+def shared_webui(installation, start_webui):
+    has_seg = installation.host == "forge" and installation.has_extension(SEG_EXTENSION)
+    with start_webui(*[SEG_EXTENSION] * has_seg) as webui:
+        yield webui
 
 
 @pytest.fixture
@@ -69,6 +77,17 @@ def test_guidance_keeps_the_whole_engine_for_its_ordinary_calls(only_on, webui, 
     (guided,) = generate_and_compare(webui, job(**PAG))
     assert engine["id"] in guided.engines
     assert "the denoiser layer by layer, and middle_block.1 on PyTorch" in webui.server.log
+
+
+def test_smoothed_energy_guidance_in_chosen_blocks(only_on, installation, webui, engine):
+    only_on("forge")
+    if not installation.has_extension(SEG_EXTENSION):
+        pytest.skip(f"SD_WEBUI_EXTENSIONS_DIR does not name a folder with {SEG_EXTENSION}")
+    seg = script("Smoothed Energy Guidance", True, 30, 0, "full", -1, "middle", 0, "d0,m0")
+    guided, after = generate_and_compare(webui, job(**seg), job())
+    assert_all_differ(guided, after)
+    assert_ran_by_layer(webui, guided, "input_blocks.1.1 and middle_block.1 alone")
+    assert_ran_on(after, engine)
 
 
 @pytest.mark.parametrize("checkpoint", [SD1, SDXL])
