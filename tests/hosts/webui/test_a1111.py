@@ -129,7 +129,7 @@ def test_weights_changed_in_place_reach_the_engine(write, engine, generate, refe
 
 
 @pytest.mark.slow
-@pytest.mark.field_case("Hypernetworks, IP-Adapter, FreeU, tiling and ToMe run on PyTorch, with a reason")
+@pytest.mark.field_case("Hypernetworks and ToMe give PyTorch's image, with a reason")
 def test_what_the_engine_does_not_reproduce_runs_on_pytorch(engine, generate, host, reference, monkeypatch):
     layer = reference.conv_in
     patches = {
@@ -169,7 +169,7 @@ attention.to_v.register_forward_hook(lambda *x: attention.motion(x[2]))
 """They change the UNet by the same means as their namesakes."""
 
 
-@pytest.mark.field_case("Hypernetworks, IP-Adapter, FreeU, tiling and ToMe run on PyTorch, with a reason")
+@pytest.mark.field_case("Hypernetworks and ToMe give PyTorch's image, with a reason")
 @pytest.mark.field_case("Added motion layers run on PyTorch, with the reason")
 @pytest.mark.parametrize("name", EXTENSIONS)
 def test_an_extension_that_changes_the_unet_is_named(name, engine, generate, host, unet, reference):

@@ -63,7 +63,7 @@ def test_an_export_before_any_picture_loads_the_model_and_its_label_selects_it(h
     )
 
 
-@pytest.mark.field_case("Hypernetworks, IP-Adapter, FreeU, tiling and ToMe run on PyTorch, with a reason")
+@pytest.mark.field_case("Hypernetworks and ToMe give PyTorch's image, with a reason")
 def test_only_options_known_to_be_harmless_reach_the_engine(host, reference, export):
     on_engine = {"Engine": export().id}
     plain = {"sigmas": torch.ones(1), "cond_or_uncond": [1, 0], "patches": {"attn1_patch": []}, "new": None}
