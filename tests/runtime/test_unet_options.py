@@ -160,6 +160,16 @@ def test_the_plain_pytorch_unet_matches_diffusers(name):
         assert models.error(module(call, torch.float32)[0], expected) < 1e-5
 
 
+@pytest.mark.parametrize("name", PATCHES)
+def test_the_plain_pytorch_unet_takes_the_inputs_of_options_from_another_device(name):
+    """Calibration runs a job's own call, whose FreeU factors stay on the CPU. "meta" stands for a GPU."""
+    call, _ = patched(name)
+    call = replace(call.map(lambda x: x.to("meta")), extra=call.extra)
+    weights = {name: x.to("meta") for name, x in MODEL.weights.items()}
+    (result,) = ARCHITECTURE.eager_module(weights, Upsampling.CROP_FIRST)(call, torch.float32)
+    assert (result.shape, result.device.type) == (call.latent.shape, "meta")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["ort cpu", "ort standin", "trt standin"])
 @pytest.mark.parametrize("name", PATCHES)

@@ -69,6 +69,8 @@ class _Pass:
     ) -> None:
         self.unet, self.architecture, self.run_layer = unet, unet.architecture, run_layer
         self.call, self.dtype, self.wrapped = call, dtype, wrapped_axes(call.options)
+        # A job's call may leave the inputs of options on the CPU, since an engine copies them anyway.
+        self.extra = {name: x.to(call.latent.device) for name, x in call.extra.items()}
         self.time, self.context = self.embedding(), call.context.to(dtype)
 
     def noise(self) -> torch.Tensor:
@@ -153,7 +155,7 @@ class _Pass:
         query = self.affine(f"{name}.to_q", tokens)
 
         def given(term: str, part: str) -> torch.Tensor:
-            return self.call.extra[f"{term}.{part}"].to(self.dtype)
+            return self.extra[f"{term}.{part}"].to(self.dtype)
 
         def masked(term: str, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             mask = given(term, f"mask.{sites[place].level}")
@@ -176,12 +178,12 @@ class _Pass:
         if (version := freeu.version_in(self.call.options)) is None:
             return [x, skip]
         widths = [channels for channels, _ in self.architecture.backbones]
-        gains = self.call.extra[freeu.GAINS].to(x.dtype).split(widths, 1)[block][..., None, None]
+        gains = self.extra[freeu.GAINS].to(x.dtype).split(widths, 1)[block][..., None, None]
         if version == 2:
             mean = x.mean(1, keepdim=True)
             least, most = mean.amin((2, 3), keepdim=True), mean.amax((2, 3), keepdim=True)
             gains = gains * ((mean - least) / (most - least)).nan_to_num()
-        low, high = self.call.extra[freeu.FILTERS][:, block, :, None, None, None].float().unbind(1)
+        low, high = self.extra[freeu.FILTERS][:, block, :, None, None, None].float().unbind(1)
         is_low = torch.zeros(skip.shape[2:], dtype=torch.bool, device=skip.device)
         is_low[[0, 0, -1, -1], [0, -1, 0, -1]] = True
         spectrum = torch.fft.fft2(skip.float()) * torch.where(is_low, low, high)
