@@ -93,7 +93,10 @@ def _terms_of(
     (rows, height, width), units, given = shape, len(patch.weights), []
     one_hot = torch.eye(1 + units, device=device) * gain
 
-    def attend(_query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, _heads: int) -> torch.Tensor:
+    def attend(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: int) -> torch.Tensor:
+        # The graph gives every term the layer's own query and heads.
+        if heads != 1 or not (query == 1).all():
+            raise Mismatch
         given.append((keys, values))
         return one_hot[len(given) - 1].repeat(rows, height * width, 1)
 
@@ -101,7 +104,7 @@ def _terms_of(
     patch.sigma_start, patch.sigma_end = [math.inf] * units, [-math.inf] * units
     forge, reforge = SimpleNamespace(attention_function=attend), attend
     run = rebound(type(patch).__call__, attention=forge, optimized_attention=reforge)
-    query, text = one_hot.new_zeros(rows, height * width, 1 + units), (object(), object())
+    query, text = one_hot.new_ones(rows, height * width, 1 + units), (object(), object())
     result = run(patch, query, *text, {**notes, "n_heads": 1, "sigmas": torch.ones(1)}) / gain
     of_text, *masks = result.transpose(1, 2).unflatten(2, (height, width)).split(1, dim=1)
     require_close(of_text, torch.ones_like(of_text))

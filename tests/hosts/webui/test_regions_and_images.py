@@ -118,7 +118,8 @@ def freeu(gain, low, by_mean=True):
 class ImageAttention:
     """Two units. The second has a mask, and ends at a sigma of 2."""
 
-    def __init__(self, weight, finish):
+    def __init__(self, weight, finish, query):
+        self.query = query
         self.weights, self.sigma_start, self.sigma_end = [weight, 0.7], [99.0, 99.0], [0.0, 2.0]
         self.images, self.finish = [torch.randn(2, 2, tokens, WIDTH) for tokens in (4, 16)], finish
 
@@ -129,14 +130,16 @@ class ImageAttention:
         total = attention.attention_function(q, k, v, options["n_heads"])
         for unit, (keys, values) in enumerate(self.images):
             if self.sigma_end[unit] <= options["sigmas"][0] <= self.sigma_start[unit]:
-                term = attention.attention_function(q, keys[sides], values[sides], options["n_heads"])
+                term = attention.attention_function(
+                    self.query(q), keys[sides], values[sides], options["n_heads"]
+                )
                 total = total + self.finish(term) * self.weights[unit] * left_share(q.shape[1]) ** unit
         return total
 
 
-def ip_adapter(weight, finish=lambda x: x):
+def ip_adapter(weight, finish=lambda x: x, query=lambda x: x):
     """It leaves the last layer alone."""
-    return {"attn2": {place: ImageAttention(weight, finish) for place in list(PLACES.values())[:-1]}}
+    return {"attn2": {place: ImageAttention(weight, finish, query) for place in list(PLACES.values())[:-1]}}
 
 
 def couple():
@@ -236,6 +239,7 @@ class TestForge:
     def test_a_known_name_is_not_enough(self, reason):
         assert "FreeU changes the UNet" in reason(patches=freeu(1.6, 0.2, by_mean=False))
         assert "IP-Adapter changes the UNet" in reason(patches_replace=ip_adapter(1.5, torch.tanh))
+        assert "IP-Adapter changes the UNet" in reason(patches_replace=ip_adapter(1.5, query=lambda x: 2 * x))
         twice = {name: 2 * patches for name, patches in freeu(1.6, 0.2).items()}
         assert "FreeU changes the UNet" in reason(patches=twice)
 
