@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -76,6 +77,6 @@ class WebUIControlLora(WebUIControlNet):
         """The UNet's weights may be anywhere, as when they are parked for its own engine."""
         super().check_devices(super().tensors())
 
-    def _lenders(self) -> list[torch.nn.Module]:
+    def _lenders(self) -> list[Any]:
         lenders = map(control_lora.lender_of, control_lora.low_rank_layers(self.module).values())
         return [lender for lender in lenders if lender is not None]

@@ -99,7 +99,7 @@ class _ReplacedForwards:
     def _namespaces(self) -> list[_Namespace]:
         """Regional Prompter also does NegPiP's work, with the state of that extension's script."""
         scripts = filter(None, (self._script, getattr(self._script, "negpip", None)))
-        return [next(iter(self._forwards.values())).__globals__, *map(vars, scripts)]
+        return [next(iter(self._forwards.values())).__globals__, *(each.__dict__ for each in scripts)]
 
     def _state(self) -> Hashable:
         items = (item for namespace in self._namespaces() for item in namespace.items())
