@@ -122,6 +122,7 @@ class Architecture(ABC):
         """Builds the model with its options in plain PyTorch, if the bridge's module does not apply them.
 
         Its `forward` takes a call, a dtype and, for a layerwise engine, a function that runs each layer.
+        A module with separable layers also has `own_layers`, which gives such a function in PyTorch.
         """
         return None
 

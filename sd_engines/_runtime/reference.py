@@ -30,6 +30,8 @@ class Reference:
     """Runs the module on fp32 inputs, with none of its host's casts. `computed_in` widens its weights."""
     run_around: RunAround | None = None
     """Computes only what lies between the separable layers, and has the given function run those."""
+    own_layers: Callable[[ModelCall], RunLayer] | None = None
+    """Gives such a function for a call, which runs them on PyTorch."""
 
     def computed_in(self, precision: Precision, call: ModelCall) -> Outputs:
         """Returns PyTorch's result in `precision`, whatever the weights' type, without copying them all."""
@@ -57,7 +59,7 @@ def eager_reference(
     model: Model, device: torch.device, dtype: torch.dtype, upsampling: Upsampling
 ) -> Reference | None:
     """Returns the architecture's own module in plain PyTorch, if it has one."""
-    module = model.architecture.eager_module(_converted(model, device, dtype), upsampling)
+    module: Any = model.architecture.eager_module(_converted(model, device, dtype), upsampling)
     if module is None:
         return None
     return Reference(
@@ -67,6 +69,7 @@ def eager_reference(
         lambda call: module(call, dtype),
         lambda call: module(call, torch.float32),
         lambda call, run_layer: module(call, dtype, run_layer),
+        lambda call: module.own_layers(call, dtype),
     )
 
 

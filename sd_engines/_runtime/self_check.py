@@ -14,8 +14,9 @@ from .._base.errors import EngineError, OutOfMemory
 from .._base.precision import Precision
 from .._base.progress import Progress
 from .._graphs.guidance import is_paired, with_row_indices
+from .._graphs.ports import Tensors
 from .._models.architecture import LAYERWISE
-from .._models.call import ModelCall, Outputs
+from .._models.call import ModelCall, Outputs, RunLayer
 from .._models.denoiser import DenoiserCall
 from .._store.engine import Check
 from .backends import Backend, Runner
@@ -84,6 +85,8 @@ def compare(
             reporter(0.4, "Timing PyTorch")()
             name, cases = reference.name, _cases(reference, call, precision, theirs)
             around_layers = reference.run_around if LAYERWISE in call.options else None
+            if around_layers and reference.own_layers:
+                their_seconds = _layer_seconds(around_layers, call, reference.own_layers(call))
             del reference
             if device.type == "cuda":
                 return_freed_memory(device)
@@ -99,6 +102,10 @@ def compare(
                 reporter(0.7, "Timing the engine"),
                 between_images,
             )
+            saved = {}
+            if around_layers and isinstance(runner, LayerwiseRunner):
+                our_seconds = _layer_seconds(around_layers, call, runner.run_layer)
+                saved = {layer: their_seconds[layer] - seconds for layer, seconds in our_seconds.items()}
     except OutOfMemory as error:
         raise Unchecked(f"memory ran out at {call.shape.size}") from error
     errors = (
@@ -106,7 +113,25 @@ def compare(
     )
     measured, limit = max(zip(errors, (case.limit for case in cases), strict=True), key=_share_of_limit)
     finite = measured if math.isfinite(measured) else None
-    return Check(machine(backend, device), name, call.shape, finite, limit, engine_seconds, pytorch_seconds)
+    return Check(
+        machine(backend, device), name, call.shape, finite, limit, engine_seconds, pytorch_seconds, saved
+    )
+
+
+def _layer_seconds(around_layers: RunAround, call: ModelCall, run_layer: RunLayer) -> dict[str, float]:
+    """Times each separable layer by itself, and takes the least of as many passes as there is time for."""
+    least: dict[str, float] = {}
+
+    def run_timed(name: str, inputs: Tensors) -> torch.Tensor:
+        result, seconds = timed(lambda: run_layer(name, inputs), call.lead.device)
+        least[name] = min(seconds, least.get(name, seconds))
+        return result
+
+    for passes in range(1, STEPS_IN_AN_IMAGE):
+        around_layers(call, run_timed)
+        if passes * sum(least.values()) > _TIMING_SECONDS:
+            break
+    return least
 
 
 def _step(runner: Runner, call: ModelCall, around_layers: RunAround | None) -> Callable[[], Outputs]:

@@ -3,6 +3,7 @@
 import enum
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -127,6 +128,8 @@ class Check:
     """The largest error that passes. None for a quantised engine, whose error is only reported."""
     engine_seconds: float
     pytorch_seconds: float
+    seconds_saved: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """For a layerwise engine, how much less time each layer took on it than on PyTorch."""
 
     @property
     def passed(self) -> bool:
@@ -141,7 +144,8 @@ class Check:
         return "NaN" if self.error is None else f"{self.error:.1e}"
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"shape": self.shape.to_json(), "passed": self.passed, "speedup": self.speedup}
+        fields = {name: x for name, x in asdict(self).items() if x or name != "seconds_saved"}
+        return fields | {"shape": self.shape.to_json(), "passed": self.passed, "speedup": self.speedup}
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,10 @@ def _check(data: Any) -> Check:
     error, limit = (
         None if data.get(key, "") is None else _number(data, key) for key in ("error", "error_limit")
     )
-    return Check(_text(data, "machine"), _text(data, "reference"), shape, error, limit, ours, theirs)
+    saved = _field(data, "seconds_saved", dict) if "seconds_saved" in data else {}
+    if not all(type(each) is float and math.isfinite(each) for each in saved.values()):
+        raise _wrong("seconds_saved")
+    return Check(_text(data, "machine"), _text(data, "reference"), shape, error, limit, ours, theirs, saved)
 
 
 def _fault(folder: Path, file: File) -> str | None:

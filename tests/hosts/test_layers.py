@@ -23,7 +23,7 @@ from sd_engines.hosts._server.layer_server import LayerCall, LayerServer, Separa
 from sd_engines.hosts._server.layer_watch import LayerWatch
 from sd_engines.hosts._server.report import Report
 from tests.ort import standin as ort_cuda
-from tests.support import models
+from tests.support import engines, models
 from tests.support.standins import gpu
 
 pytestmark = pytest.mark.slow
@@ -234,3 +234,23 @@ def test_an_engine_that_measured_slower_is_not_used_unless_asked_for(server, mon
     monkeypatch.setattr(Host, "choice", lambda *_: Choice(Precision.FP32, only_faster=True))
     with pytest.raises(Fallback, match="measured slower"):
         serve(server)
+
+
+def test_automatic_leaves_the_layers_to_pytorch_if_only_a_patched_one_measured_faster(server, unet, store):
+    serve(server)
+    (engine,) = store.engines()
+    saved = engine.check.seconds_saved
+    assert saved.keys() == server.live.layers.keys()
+    saved = dict.fromkeys(saved, -0.001) | {MIDDLE: 1.0}
+    engines.rewrite_check(store, engine, seconds_saved=saved, engine_seconds=1.0, pytorch_seconds=2.0)
+    server.close()
+    server.live.choice = lambda _: Choice(Precision.FP32, only_faster=True)
+    assert serve(server).on_engine == serve(server).on_engine == saved.keys()
+
+    hook = unet.mid_block.attentions[0].proj_in.register_forward_hook(doubled)
+    serve(server)
+    with pytest.raises(Fallback, match="measured no faster"):
+        serve(server)
+    hook.remove()
+    server.begin_job()
+    assert serve(server).on_engine == saved.keys()

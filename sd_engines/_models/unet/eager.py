@@ -62,6 +62,13 @@ class EagerUNet(torch.nn.Module):
         """With `run_layer`, only what lies between the layers is computed here."""
         return [_Pass(self, call, dtype, run_layer).noise()]
 
+    def own_layers(self, call: DenoiserCall, dtype: torch.dtype) -> RunLayer:
+        """Returns a `run_layer` for this call that computes the layers here, so that each can be timed."""
+        one_pass, layers = _Pass(self, call, dtype, None), {x.name: x for x in self.architecture.layers}
+        return lambda name, inputs: one_pass.layer(
+            layers[name], inputs["image"], inputs.get("like", inputs["image"]).shape[2:]
+        )
+
 
 class _Pass:
     def __init__(

@@ -8,7 +8,7 @@ own graph, and any other by PyTorch. So one engine serves every patch, wherever 
 import contextlib
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -124,6 +124,8 @@ class LayerServer(ModuleServer):
                 stack.enter_context(_StandIn(name, layer, one_pass.run))
             yield record
         one_pass.finish()
+        if self._choice(None).only_faster and not _saves_time(served.engine, record.on_engine):
+            self.suspend(Fallback("the layers that are free of patches measured no faster on their engine"))
 
     def _verdict(self, name: str) -> _Verdict:
         layer, known = self.live.layer(name), self._verdicts.get(name)
@@ -146,6 +148,12 @@ class LayerServer(ModuleServer):
 
     def _may_look_meanwhile(self) -> bool:
         return False
+
+
+def _saves_time(engine: Engine, layers: Collection[str]) -> bool:
+    """An engine that is faster as a whole may owe that to the very layers that a patch leaves to PyTorch."""
+    saved = engine.check.seconds_saved if engine.check else {}
+    return not (saved and layers) or sum(saved.get(name, 0) for name in layers) > 0
 
 
 class _Pass:
