@@ -111,7 +111,7 @@ def test_a_controlnet_works_beside_a_patch(controlnet, webui, engine):
 
 def test_a_reference_unit_leaves_the_res_blocks_on_the_engine(only_on, controlnet, webui, engine):
     only_on("a1111", "forge")
-    reference = units(unit(module="reference_only", model="None"))
+    reference = units(unit(module="reference_only", model="None", weight=2))
     referred, after = generate_and_compare(webui, job(**reference), job())
     assert_all_differ(referred, after)
     assert_ran_by_layer(webui, referred, TRANSFORMERS)
