@@ -224,7 +224,13 @@ def test_regional_prompters_masks(webui):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_regional_prompter_in_other_jobs(webui, variant):
-    check(webui, "regions-2", using(regional(), prompt=TWO_BREAKS, **VARIANTS[variant]))
+    request = using(regional(), prompt=TWO_BREAKS, **VARIANTS[variant])
+    if variant != "a long negative prompt":
+        check(webui, "regions-2", request)
+    elif webui.server.host == "a1111":  # As long as the prompt, it makes the extension halve the heads.
+        check_falls_back(webui, "regional prompter changes the unet", request)
+    else:
+        check(webui, "regions-3", request)
 
 
 def test_regional_prompter_in_sdxl_and_img2img(webui):
@@ -234,7 +240,7 @@ def test_regional_prompter_in_sdxl_and_img2img(webui):
 
 def test_regional_prompters_prompt_mode_falls_back(webui):
     by_words = using(regional(tab="Prompt"), prompt="a lighthouse and gulls BREAK white, gulls")
-    check_falls_back(webui, "prompter", by_words)
+    check_falls_back(webui, "prompt mode reads attention maps", by_words)
 
 
 def test_negpip(webui):
@@ -244,7 +250,13 @@ def test_negpip(webui):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_negpip_in_other_jobs(webui, variant):
-    check(webui, "regions-2", using(NEGPIP_ON, prompt=NEGATED, **VARIANTS[variant]))
+    """A call needs two regions only if it has both prompts, since the extension lengthens one of them."""
+    apart = ["a long prompt", "a long negative prompt"] if webui.server.host == "a1111" else ["CFG 1"]
+    check(
+        webui,
+        f"regions-{1 if variant in apart else 2}",
+        using(NEGPIP_ON, prompt=NEGATED, **VARIANTS[variant]),
+    )
 
 
 def test_negpip_within_a_region(webui):

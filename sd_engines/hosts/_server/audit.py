@@ -26,7 +26,7 @@ _LIBRARY_FUNCTIONS = {
     ),
     "xformers.ops": ("memory_efficient_attention",),
 }
-_IF_IDLE = "if it is switched off, disable it on the Extensions tab and restart the WebUI"
+IF_IDLE = "if it is switched off, disable it on the Extensions tab and restart the WebUI"
 """Some extensions patch a model as soon as they load, and look at their own switch in every call."""
 
 
@@ -84,7 +84,7 @@ class Audit:
             raise Fallback(f"{name} has been replaced by another function, which engines do not reproduce")
         owner = self._owner(file)
         reason = f"{owner} changes the {self.subject(module)} in a way that engines do not reproduce"
-        raise Fallback(f"{reason}; {_IF_IDLE}" if owner.startswith("the extension ") else reason)
+        raise Fallback(f"{reason}; {IF_IDLE}" if owner.startswith("the extension ") else reason)
 
     def check_structure(self, module: torch.nn.Module, review: CodeReview) -> None:
         for layer in module.modules():

@@ -12,6 +12,7 @@ from ..._base.precision import Precision
 from ..._runtime.dispatch import Served
 from ..._runtime.step_cache.schedule import CUSTOM, OFF, Schedule
 from ..._store.engine import Engine
+from .audit import IF_IDLE
 
 _log = logging.getLogger(__name__)
 _logged_bugs: set[str] = set()
@@ -97,7 +98,9 @@ class ServedByLayer:
     def parts_on_pytorch(self) -> list[PartOnPytorch]:
         by_reason: dict[str, list[str]] = {}
         for layer, reason in self.on_pytorch.items():
-            by_reason.setdefault(reason, []).append(layer)
+            # The whole call's audit has recognised this extension, so its refusal says more.
+            is_recognised = reason.endswith(IF_IDLE) and not self.cause.endswith(IF_IDLE)
+            by_reason.setdefault(self.cause if is_recognised else reason, []).append(layer)
         parts = [PartOnPytorch(self._named(layers), reason) for reason, layers in by_reason.items()]
         return parts or [PartOnPytorch("the code between its layers", self.cause)]
 
