@@ -1,6 +1,7 @@
 """A pipeline's model as a `LiveModule`: PEFT's LoRAs are merged for the engine, and not in the model."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -93,8 +94,8 @@ class PipelineModule(LiveModule):
 
             return run_scaled
 
-        plain = library_reference(architecture, self.module)
-        return replace(plain, run=scaled(plain.run), run_widened=scaled(plain.run_widened))
+        plain = library_reference(architecture, _without_surroundings(self.module))
+        return replace(plain, module=self.module, run=scaled(plain.run), run_widened=scaled(plain.run_widened))
 
     def tensors(self) -> list[torch.Tensor]:
         return list(filter(_has_plain_values, [*super().tensors(), *loras.scale_tensors(self.module)]))
@@ -134,6 +135,21 @@ def as_read(module: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> dict[s
     if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors.values()):
         raise EngineError("Its weights are quantised.")
     return with_projections_split(module, {plain_name(name): x for name, x in tensors.items()})
+
+
+def _without_surroundings(module: torch.nn.Module) -> torch.nn.Module:
+    """A stand-in that runs the module's own `forward`, without the hooks and wrappers around it.
+
+    Those run around an engine too, so a self-check must neither count their effect nor show them its calls.
+    They stay on the module itself, which another thread may be calling.
+    """
+    stand_in = copy.copy(module)
+    vars(stand_in).update(
+        _forward_pre_hooks={},
+        _forward_hooks={},
+        forward=lambda *args, **kwargs: type(module).forward(module, *args, **kwargs),
+    )
+    return stand_in
 
 
 def _has_plain_values(x: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -225,3 +226,28 @@ def test_a_wrong_option_is_refused_at_once(options, words):
 def test_what_is_no_pipeline_is_refused(pipe):
     with pytest.raises(EngineError, match="no pipeline"):
         sd_engines.accelerate(pipe)
+
+
+def hook_after(model, factor):
+    model.register_forward_hook(lambda _model, _inputs, x: (x[0] * factor(),))
+
+
+def hook_before(model, factor):
+    model.register_forward_pre_hook(lambda _model, inputs: (inputs[0] * factor(), *inputs[1:]))
+
+
+def wrap_forward(model, factor):
+    inner = model.forward
+    model.forward = lambda *args, **kwargs: (inner(*args, **kwargs)[0] * factor(),)
+
+
+@pytest.mark.parametrize("surround", [hook_after, hook_before, wrap_forward])
+def test_what_surrounds_a_model_takes_no_part_in_its_self_check(surround, accelerate, warned):
+    plain, twin, pipe = draw(small.sd()), small.sd(), accelerate(small.sd())
+    for each in (twin, pipe):
+        surround(each.unet, itertools.count(0.5, 0.25).__next__)  # so that an extra call shows
+    expected = draw(twin)
+    assert distance(draw(pipe), expected) < 0.5 < 2 < distance(expected, plain)
+    with LayersRun() as layers:
+        draw(pipe)
+    assert (layers.of(pipe.unet), warned()) == (set(), [])
