@@ -195,7 +195,7 @@ class DenoiserCall(ModelCall):
                 f"control must be a list of {len(residuals)} tensors for this UNet.",
                 remedy="Pass a ControlNet's down-block residuals, then its middle one.",
             )
-        for index, shape in enumerate(call._residual_shapes(architecture)):
+        for index, shape in enumerate(call.residual_shapes(architecture)):
             require(f"control[{index}]", control[index], *shape)
         return replace(call, control=tuple(control))
 
@@ -203,7 +203,7 @@ class DenoiserCall(ModelCall):
         self, architecture: Denoiser, control: Residuals, adapter: Residuals
     ) -> "DenoiserCall":
         """Adds a host's residuals, which are numbered by input block, with the middle block last."""
-        shapes = self._residual_shapes(architecture)
+        shapes = self.residual_shapes(architecture)
 
         def filled(given: Residuals, sites: Sequence[int]) -> tuple[torch.Tensor, ...]:
             if stray := given.keys() - set(sites):
@@ -218,7 +218,7 @@ class DenoiserCall(ModelCall):
         )
 
     def with_hint(self, architecture: Denoiser, encoded: torch.Tensor) -> "DenoiserCall":
-        return replace(self, hint=_broadcast(encoded, self._residual_shapes(architecture)[0]))
+        return replace(self, hint=_broadcast(encoded, self.residual_shapes(architecture)[0]))
 
     @property
     def shape(self) -> CallShape:
@@ -277,7 +277,7 @@ class DenoiserCall(ModelCall):
             named |= {f"{kind}.{index}": x for index, x in enumerate(residuals)}
         return named | dict(zip(_ROPE, self.rope, strict=False)) | dict(self.extra)
 
-    def _residual_shapes(self, architecture: Denoiser) -> list[Shape]:
+    def residual_shapes(self, architecture: Denoiser) -> list[Shape]:
         batch, _, *size = self.latent.shape
         return [
             (batch, channels, *(math.ceil(side / 2**level) for side in size))

@@ -89,7 +89,8 @@ class UNetBridge(Bridge["UNetArchitecture"]):
             control |= enumerate([*down_block_additional_residuals, mid_block_additional_residual])
         sites, middle = self.model.adapter_sites, len(self.model.residuals) - 1
         for extra in down_intrablock_additional_residuals[len(sites) :][:1]:  # SDXL's has one for the middle
-            control[middle] = control.get(middle, 0) + extra
+            if extra.shape == call.residual_shapes(self.model)[middle]:  # diffusers ignores any other
+                control[middle] = control.get(middle, 0) + extra
         adapter = dict(zip(sites, down_intrablock_additional_residuals, strict=False))
         return Translation(
             call.with_residuals(self.model, control, adapter),

@@ -106,3 +106,20 @@ def test_a_control_lora(check):
     controlnet.load_lora_adapter(variants.control_lora(controlnet), prefix=None)
     assert small.distance(before, small.draw(pipe, **request)) > 2 * TOLERANCE
     check(pipe, request)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_adapters_feature_for_the_middle_counts_only_if_it_has_that_very_shape(rows, accelerate, warned):
+    pipe = small.sd()
+    latent, context = torch.randn(2, 4, 8, 8), torch.randn(2, 77, models.CONTEXT_WIDTH)
+    features = [torch.zeros(2, 32, 8, 8), torch.zeros(2, 32, 4, 4), 9 * torch.randn(rows, 32, 4, 4)]
+
+    @torch.no_grad()
+    def predict(count):
+        return pipe.unet(latent, 500, context, down_intrablock_additional_residuals=features[:count]).sample
+
+    without, expected = predict(2), predict(3)
+    assert torch.equal(without, expected) == (rows == 1)
+    accelerate(pipe)
+    torch.testing.assert_close(predict(3), expected, atol=1e-3, rtol=0)
+    assert warned() == []
