@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -201,7 +201,9 @@ class HookedModel:
                     if layers.lora_scale != 1:  # diffusers divides by it afterwards, which is not exact
                         stack.enter_context(loras.scaled(self.module, 1))
                 except Fallback as fallback:
-                    self.console.tell(f"SD Engines runs no layer on an engine: {fallback}.", logging.INFO)
+                    if (refusal := self._with_advice(fallback).reason) != patch.reason:
+                        reason = f"{patch}. None of its layers runs on an engine either, because {refusal}"
+                        patch = replace(patch, reason=reason)
             yield served is not None
         if layers and served and served.on_engine:
             self._tell_by_layer(layers.with_paths(served), settings)
@@ -269,13 +271,17 @@ class HookedModel:
     def _wants_cache(self, settings: Settings) -> bool:
         return self.role is Role.DENOISER and settings.sampling.schedule is not None
 
-    def _tell(self, fallback: Fallback, settings: Settings) -> None:
+    def _with_advice(self, fallback: Fallback) -> Fallback:
         if isinstance(fallback, NoRoute) and (engine := fallback.slower) and engine.check:
-            fallback = Fallback(
+            return Fallback(
                 f"engine {engine.id} measured slower than PyTorch ({engine.check.speedup:.2f}x); "
                 f'name its back end, "{engine.recipe.backend}", to use it anyway',
                 is_routine=not self.role.runs_every_step,
             )
+        return fallback
+
+    def _tell(self, fallback: Fallback, settings: Settings) -> None:
+        fallback = self._with_advice(fallback)
         self.report.add(fallback)
         if self._wants_cache(settings):
             self.report.uncached = NEEDS_AN_ENGINE

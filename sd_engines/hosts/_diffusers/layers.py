@@ -23,11 +23,13 @@ from .._server.report import ServedByLayer
 from . import loras
 from .audit import live_config
 from .fused import recognise_fused_projections
+from .ip_adapter import is_ip_processor
 from .live import PipelineModule, as_read
 from .motion import MOTION_UNET
 
 SEPARABLE_CLASSES = ("UNet2DConditionModel", MOTION_UNET.class_name)
 
+_HAS_AN_IP_ADAPTER = "an IP-Adapter needs an engine for the whole call"
 _LAYER_PATH = re.compile(r".+?\.(resnets|attentions|downsamplers|upsamplers)\.\d+")
 _PARAMETERS = {
     ResBlock: {"input_tensor": "image", "temb": "time"},
@@ -79,6 +81,8 @@ class PipelineLayers(SeparableModule, PipelineModule):
 
     def audit_layer(self, name: str) -> None:
         layer, path = self.layer(name), self._paths[name]
+        if any(map(is_ip_processor, layer.modules())):
+            raise Fallback(_HAS_AN_IP_ADAPTER)
         self._audit.check_separately(layer, path, recognise_fused_projections(layer).places)
         own, usual = as_read(layer, loras.base_tensors(layer)), self._audit.twin.get_submodule(path)
         if _shapes_of(own) != _shapes_of(loras.saved_tensors(usual)):
@@ -119,12 +123,13 @@ class PipelineLayers(SeparableModule, PipelineModule):
         return CallShape(batch * math.prod(frames), height, width, context.shape[-2])
 
     def with_paths(self, served: ServedByLayer) -> ServedByLayer:
-        """Names the layers as diffusers does."""
+        """Names the layers as diffusers does, and says what has cost an IP-Adapter its engine."""
+        in_full = {_HAS_AN_IP_ADAPTER: f"{_HAS_AN_IP_ADAPTER}, and there is none: {served.cause}"}
         return replace(
             served,
             kinds={self._paths[name]: kind for name, kind in served.kinds.items()},
             on_engine={self._paths[name] for name in served.on_engine},
-            on_pytorch={self._paths[name]: reason for name, reason in served.on_pytorch.items()},
+            on_pytorch={self._paths[name]: in_full.get(x, x) for name, x in served.on_pytorch.items()},
         )
 
 

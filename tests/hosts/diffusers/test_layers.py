@@ -9,6 +9,7 @@ from peft import LoraConfig
 from sd_engines.hosts._diffusers.pipeline import hooked_models
 from tests.hosts.diffusers import ip_adapters, small
 from tests.hosts.diffusers.small import distance, draw
+from tests.hosts.diffusers.test_options import tile
 from tests.support import models
 from tests.support.layers import LayersRun
 
@@ -98,10 +99,12 @@ def test_an_unknown_patch(patch, job, expected, on_pytorch):
     assert (layers, distance(image, plain) > 2) == (expected, True)
 
 
-def test_pag_beside_an_ip_adapter_leaves_the_transformers_to_pytorch(on_pytorch):
+def test_pag_beside_an_ip_adapter_leaves_the_transformers_to_pytorch(on_pytorch, warned):
     pipe = ip_adapters.load(small.sd(diffusers.StableDiffusionPAGPipeline), "plain")
     _, layers = on_pytorch(pipe, pag_scale=3, **ip_adapters.embeds("plain"))
     assert {name.split(".")[-2] for name in layers} == {"attentions"}
+    (warning,) = warned()
+    assert "there is none: engines do not reproduce the attention processor PAG" in warning
 
 
 def test_a_scaled_lora_stays_on_the_engine_until_a_patch_scales_it_again(on_pytorch):
@@ -161,3 +164,21 @@ def test_animatediff_leaves_only_its_motion_modules_to_pytorch(on_pytorch, warne
     assert warning.endswith(
         "between its layers on PyTorch, because engines do not reproduce its motion modules."
     )
+
+
+def test_an_ip_adapter_says_what_has_cost_it_the_whole_engine(on_pytorch, warned):
+    pipe = ip_adapters.load(small.sd(), "plain")
+    masks = {"cross_attention_kwargs": {"ip_adapter_masks": [torch.ones(1, 9, 8, 8)]}}
+    on_pytorch(pipe, **masks, **ip_adapters.embeds("plain", images=9))
+    (warning,) = warned()
+    assert warning.endswith("there is none: the job has 9 image prompts, and engines take up to 8.")
+
+
+def test_the_warning_says_why_no_layer_runs_on_an_engine(accelerate, warned):
+    pipe = small.sd(diffusers.StableDiffusionPAGPipeline)
+    tile(pipe.unet)
+    expected = draw(pipe, pag_scale=3)
+    assert distance(draw(accelerate(pipe), pag_scale=3), expected) < 0.5
+    (warning,) = warned()
+    assert "PAG" in warning
+    assert warning.endswith("either, because too few of its layers are free of patches.")
