@@ -154,6 +154,8 @@ class HookedModel:
     ) -> object:
         live = self._live
         live.lora_scale = float(arguments.pop("scale", 1.0))
+        if self.role is Role.CONTROLNET and not hasattr(self.module, "add_adapter"):
+            live.lora_scale = 1.0  # a Union knows nothing of LoRAs, and ignores a call's scale
         live.precision, live.only_faster = settings.precision, settings.backend == "auto"
         if torch.is_grad_enabled():
             tensors = (*self.module.parameters(), *tensors_in(arguments))
@@ -230,7 +232,9 @@ class HookedModel:
         given = {name: x for name, x in given.items() if name != MASKS}  # which only an IP-Adapter reads
         arguments = taken_by(architecture.bridge.translate, given)
         if self.role is Role.CONTROLNET:
-            arguments = architecture.bridge.with_hints_encoded(self.module, arguments, server.hints.encode)
+            scale, encode = self._live.lora_scale, server.hints.encode
+            with contextlib.nullcontext() if scale == 1 else loras.scaled(self.module, scale):
+                arguments = architecture.bridge.with_hints_encoded(self.module, arguments, encode)
         return architecture.bridge.translate(self.module, **arguments)
 
     def _has_run_in(self, job: PipelineCall) -> bool:

@@ -95,7 +95,9 @@ class PipelineModule(LiveModule):
             return run_scaled
 
         plain = library_reference(architecture, _without_surroundings(self.module))
-        return replace(plain, module=self.module, run=scaled(plain.run), run_widened=scaled(plain.run_widened))
+        return replace(
+            plain, module=self.module, run=scaled(plain.run), run_widened=scaled(plain.run_widened)
+        )
 
     def tensors(self) -> list[torch.Tensor]:
         return list(filter(_has_plain_values, [*super().tensors(), *loras.scale_tensors(self.module)]))

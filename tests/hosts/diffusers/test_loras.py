@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import diffusers
 import pytest
 import torch
 from diffusers.utils import convert_state_dict_to_diffusers
@@ -11,6 +12,7 @@ from peft import LoHaConfig, LoraConfig, get_peft_model_state_dict, inject_adapt
 from sd_engines.hosts._diffusers import hook
 from tests.hosts.diffusers import small
 from tests.hosts.diffusers.small import distance, draw
+from tests.models.unet import variants
 from tests.support import models
 from tests.support.standins import gpu
 
@@ -135,3 +137,36 @@ def test_another_kind_of_adapter_runs_on_pytorch(accelerate, warned):
     expected = draw(pipe)
     assert distance(draw(accelerate(pipe)), expected) < 0.5
     assert len(warned()) == 1
+
+
+def test_a_calls_scale_reaches_a_lora_in_a_controlnets_hint_encoder(accelerate, warned):
+    controlnet = models.controlnet()
+    pipe = small.sd(diffusers.StableDiffusionControlNetPipeline, controlnet=controlnet)
+    layers = ["controlnet_cond_embedding.conv_out"]
+    controlnet.add_adapter(LoraConfig(r=2, lora_alpha=200, target_modules=layers, init_lora_weights=False))
+    inputs = torch.randn(1, 4, 8, 8), 500, torch.randn(1, 77, models.CONTEXT_WIDTH), torch.rand(1, 3, 64, 64)
+
+    @torch.no_grad()
+    def residual(scale):
+        return controlnet(*inputs, cross_attention_kwargs={"scale": scale}).down_block_res_samples[0]
+
+    expected = {scale: residual(scale) for scale in (1.0, 0.2)}
+    assert (expected[1.0] - expected[0.2]).abs().max() > 0.01
+    accelerate(pipe)
+    for scale, each in expected.items():
+        torch.testing.assert_close(residual(scale), each, atol=1e-3, rtol=0)
+    assert warned() == []
+
+
+def test_a_union_ignores_a_calls_scale_as_it_does_on_pytorch(accelerate, warned):
+    def halve(_union, args, kwargs):
+        return args, kwargs | {"cross_attention_kwargs": {"scale": 0.5}}
+
+    pipe = small.sdxl(diffusers.StableDiffusionXLControlNetUnionPipeline, controlnet=variants.union())
+    job = {"control_image": [small.picture()], "control_mode": [0]}
+    plain = draw(pipe, **job)
+    config = LoraConfig(r=2, lora_alpha=32, target_modules=["conv2"], init_lora_weights=False)
+    inject_adapter_in_model(config, pipe.controlnet).register_forward_pre_hook(halve, with_kwargs=True)
+    expected = draw(pipe, **job)
+    assert distance(draw(accelerate(pipe), **job), expected) < 0.5 < 2 < distance(expected, plain)
+    assert warned() == []
