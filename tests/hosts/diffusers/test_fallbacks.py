@@ -259,16 +259,14 @@ def test_what_leaves_the_maths_alone_stays_on_engines(accelerate, draw_on_engine
 
 
 @pytest.mark.slow
-@pytest.mark.field_case("AutoencoderTiny says why it runs on PyTorch")
 @pytest.mark.parametrize("is_replaced_first", [True, False])
-def test_a_tiny_vae_says_so_once(is_replaced_first, accelerate, warned):
+def test_a_kind_of_vae_without_engines_says_so_once(is_replaced_first, accelerate, warned):
     pipe = small.sd() if is_replaced_first else accelerate(small.sd())
-    pipe.vae = diffusers.AutoencoderTiny(
-        encoder_block_out_channels=(8,) * 4, decoder_block_out_channels=(8,) * 4
-    )
+    pipe.vae = diffusers.AsymmetricAutoencoderKL(down_block_out_channels=(32,), up_block_out_channels=(32,))
     for _ in range(2):
         draw(accelerate(pipe) if is_replaced_first else pipe)
-    assert warned() == ["SD Engines leaves the vae on PyTorch: there are no engines for a AutoencoderTiny."]
+    (warning,) = warned()
+    assert warning.endswith("leaves the vae on PyTorch: there are no engines for a AsymmetricAutoencoderKL.")
 
 
 def test_a_step_cache_that_is_dropped_with_its_engine_says_so_once(accelerate, warned):

@@ -186,7 +186,7 @@ def test_fused_projections_count_until_they_are_unfused(build, name, job, check,
     pipe = build()
     model, plain = getattr(pipe, name), draw(pipe, **job)
     model.fuse_qkv_projections()
-    scale_weights(model, "kv.", -4)
+    scale_weights(model, "kv.", -4)  # at -8, PyTorch's own fp32 is over 1e-4 from its fp64
     assert distance(check(pipe, **job), plain) > 2
     model.unfuse_qkv_projections()
     assert distance(draw_on_engines(pipe, **job), plain) < 0.5
