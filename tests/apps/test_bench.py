@@ -260,3 +260,16 @@ def test_traced_exports_int8_caches_and_the_profile_join_the_benchmark(bench, re
     assert (result["context_length"], sum(was_reused for _, was_reused in reused)) == (154, 2 * 11)
     # The pair's shared start is all that so narrow a model saves.
     assert all(0.8 < each["operations"] / each["eager_operations"] < 1 for each in result["profiles"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_pytorch_in_bf16_runs_only_where_the_processor_has_it(has_bf16, bench, monkeypatch):
+    monkeypatch.setattr("sd_engines._apps.bench.bf16.has_bf16", lambda _device: has_bf16)
+    result = json.loads(bench("--contenders", "ort,bf16", "--rounds", "1", "--json").out)
+    errors = {each["name"]: each["error"] for each in result["contenders"]}
+    if has_bf16:
+        assert errors["ort"] < 1e-4 < errors["bf16"] < 0.1
+    else:
+        assert list(errors) == ["eager", "ort"]
+        assert "has no bf16" in result["skipped"][0]["reason"]

@@ -42,12 +42,14 @@ COMPILE = Contender("compile", "torch.compile")
 _DEFAULTS = (*(_engine(backend, weights) for weights in WeightMode for backend in BACKENDS), COMPILE)
 TRACED = Contender("traced", "Traced export")
 OPENVINO = Contender("openvino", "OpenVINO")
+OPENVINO_DEFAULT = Contender("openvino-default", "OpenVINO as installed")
+BF16 = Contender("bf16", "PyTorch in bf16")
 _QUANTISED = (
     *(_quantised(backend, Precision.INT8) for backend in BACKENDS),
     _quantised("trt", Precision.FP8),
 )
-_BY_NAME_ONLY = (*_QUANTISED, TRACED, OPENVINO)
-"""The contenders that run only when they are named, because each takes minutes to build."""
+_BY_NAME_ONLY = (*_QUANTISED, TRACED, OPENVINO, OPENVINO_DEFAULT, BF16)
+"""The contenders that run only when they are named, because most take minutes to build."""
 
 
 def default_contenders(binding: Binding, backend: str = "auto") -> list[Contender]:

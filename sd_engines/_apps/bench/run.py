@@ -16,8 +16,9 @@ from ..._runtime.readback import Watch
 from ..._runtime.request import Request
 from ..._runtime.self_check import STEPS_IN_AN_IMAGE, Unchecked
 from ..._runtime.step_cache.schedule import Schedule
+from .bf16 import measure_bf16
 from .compiled import measure_compiled
-from .contenders import COMPILE, EAGER, Contender, default_contenders, in_order
+from .contenders import BF16, COMPILE, EAGER, Contender, default_contenders, in_order
 from .engine import EngineCallback, LoadedEngine, measure_cached, measure_engine
 from .harness import BaselineEngine, Harness, settled_bytes, warm_step
 from .result import Hardware, Measurement, Result, Skipped
@@ -84,6 +85,8 @@ def run_benchmark(
     def measure(contender: Contender, part: Progress) -> Measurement:
         if contender == COMPILE:
             return measure_compiled(harness, reference, call, compile_mode, part)
+        if contender == BF16:
+            return measure_bf16(harness, call, part)
         if contender.backend is None or contender.weights is None:
             return measure_traced(contender, harness, reference, call, part)
         request = Request(preset, contender.backend, contender.precision or precision, contender.weights)

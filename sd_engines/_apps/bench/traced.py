@@ -17,7 +17,7 @@ from ..._base.errors import EngineError, one_line
 from ..._base.progress import Progress
 from ..._models.call import ModelCall, Outputs
 from ..._runtime.reference import Reference
-from .contenders import OPENVINO, TRACED, Contender
+from .contenders import OPENVINO, OPENVINO_DEFAULT, TRACED, Contender
 from .harness import Harness, settled_bytes
 from .result import Measurement
 
@@ -49,7 +49,11 @@ def measure_traced(
     device, flat = harness.binding.device, _Flat(reference, call).eval()
     if device.type != "cpu":
         raise EngineError("It runs on the CPU only.", remedy="Leave it out, or use --device cpu.")
-    convert = {TRACED: _traced, OPENVINO: _converted}[contender]
+    converters: dict[Contender, Callable[[_Flat, Path], tuple[_Run, str]]] = {
+        TRACED: _traced,
+        OPENVINO: _openvino_in_fp32,
+        OPENVINO_DEFAULT: _openvino,
+    }
     progress.report(0, "Tracing")
     before = settled_bytes(device)
 
@@ -57,7 +61,7 @@ def measure_traced(
         """Times the converted model. The session ends here, since Windows cannot delete mapped files."""
         try:
             with torch_memory_errors():
-                (run, note), build_seconds = timed(lambda: convert(flat, folder), device)
+                (run, note), build_seconds = timed(lambda: converters[contender](flat, folder), device)
         except ModuleNotFoundError as error:
             raise EngineError(
                 "It needs a package that is missing.", remedy=f"Run `pip install {error.name}`."
@@ -101,13 +105,21 @@ def _traced(flat: _Flat, folder: Path) -> tuple[_Run, str]:
     return lambda arrays: session.run(None, dict(zip(example, arrays, strict=True))), note
 
 
-def _converted(flat: _Flat, _folder: Path) -> tuple[_Run, str]:
+def _openvino_in_fp32(flat: _Flat, folder: Path) -> tuple[_Run, str]:
+    threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_HYPER_THREADING": True}
+    return _openvino(flat, folder, threads | {"INFERENCE_PRECISION_HINT": "f32"})
+
+
+def _openvino(flat: _Flat, _folder: Path, settings: dict[str, Any] | None = None) -> tuple[_Run, str]:
+    """Without settings, OpenVINO chooses its threads, and computes in bf16 where the processor has that."""
     import openvino
 
     shapes = [tuple(x.shape) for x in flat.example]
     model = openvino.convert_model(flat, example_input=tuple(flat.example), input=shapes)
-    # Where the processor has bf16, it would otherwise use that.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    compiled = openvino.compile_model(model, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
-    note = f"Release {openvino.__version__.partition('-')[0]}, fp32."
+    compiled = openvino.compile_model(model, "CPU", settings)
+    precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+    threads = compiled.get_property("INFERENCE_NUM_THREADS")
+    note = (
+        f"Release {openvino.__version__.partition('-')[0]}, in {precision}, with a thread count of {threads}."
+    )
     return lambda arrays: compiled(arrays).to_tuple(), note

@@ -114,7 +114,7 @@ def _bench(bench: argparse.ArgumentParser) -> None:
         type=_names,
         metavar="NAME,...",
         help="of trt, trt-refit, trt-baked, ort, ort-baked and compile (the default), "
-        "and trt-int8, trt-fp8, ort-int8, traced and openvino",
+        "and trt-int8, trt-fp8, ort-int8, bf16, traced, openvino and openvino-default",
     )
     bench.add_argument(
         "--compile-mode",
