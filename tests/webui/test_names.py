@@ -53,4 +53,5 @@ def test_the_webui_parses_a_reason_back_from_the_picture(webui, engine):
     (image,) = webui.call("POST", "/sdapi/v1/txt2img", webui.for_host(request))["images"]
     fields = webui.call("POST", "/sdapi/v1/png-info", {"image": image})["parameters"]
     reason = f"the extension {SHOWN_NAME} changes the UNet in a way that engines do not reproduce"
+    reason += "; if it is switched off, disable it on the Extensions tab and restart the WebUI"
     assert (fields["Engine fallback"], fields["Steps"]) == (reason, "2")
