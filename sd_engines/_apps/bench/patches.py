@@ -58,7 +58,8 @@ def _ip_adapter(pipe: _Pipeline) -> None:
     unet.encoder_hid_proj = MultiIPAdapterImageProjection([projection])
     unet.register_to_config(encoder_hid_dim_type="ip_image_proj")
     like = unet.conv_in.weight
-    unet.to(like.device, like.dtype).eval().requires_grad_(False)
+    torch.nn.Module.to(unet, like.device, like.dtype)  # diffusers' own `to` warns of every cast
+    unet.eval().requires_grad_(False)
     pipe.conditions["image_embeds"] = [image.to(like)]
 
 
