@@ -90,7 +90,8 @@ def test_a_control_lora_sees_a_new_lora_from_the_second_step(host, unet, referen
         (lambda layer: layer.register_forward_hook(lambda *given: 2 * given[-1]), "changes the ControlNet"),
     ],
 )
-def test_a_control_loras_layers_are_audited(change, cause, host, unet, reference, control_lora):
+def test_a_control_loras_layers_are_audited(change, cause, host, unet, reference, control_lora, service):
+    service.export(Request.parse(service.store, profile=SMALL), Progress())
     change(control_lora.get_submodule(CONV_IN))
     with units(unet, (control_lora, HINT, 1)):
         job, _ = host.sample([models.example(reference)[0]])
