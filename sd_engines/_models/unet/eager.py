@@ -7,16 +7,15 @@ not from a call, and many count the calls that they see. This module shares no c
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
 from torch.nn import functional
 
-from ..._graphs.ports import Tensors
 from ..._graphs.tiling import wrapped_axes
 from ..architecture import Upsampling
-from ..call import Outputs
+from ..call import Outputs, RunLayer
 from ..denoiser import DenoiserCall
 from . import freeu
 from .blocks import Block, Downsample, Layer, ResBlock, Transformer, Upsample
@@ -25,9 +24,6 @@ from .layerwise import layer_inputs
 
 if TYPE_CHECKING:
     from .architecture import UNetArchitecture
-
-RunLayer = Callable[[str, Tensors], torch.Tensor]
-"""Runs the layer of that name on the inputs of its own graph."""
 
 
 class _Affine(torch.nn.Module):
