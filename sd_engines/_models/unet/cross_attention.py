@@ -207,8 +207,7 @@ class CrossAttentionWriter:
 
     def _share_of(self, term: str, part: str, site: str) -> Value:
         """Takes one cross-attention's channels out of an image prompt's keys or values."""
-        nn, graph = self._nn, self._nn.graph
+        nn = self._nn
         joined = nn.input(f"{term}.{part}", "batch", f"{term}_tokens", self._all_channels)
         start, channels = self._starts[site], self._sites[site].channels
-        share = graph.op("Slice", joined, graph.ints(start), graph.ints(start + channels), graph.ints(2))
-        return nn.tokens(share, channels)
+        return nn.tokens(nn.span(joined, 2, start, start + channels), channels)

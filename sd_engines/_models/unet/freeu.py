@@ -99,7 +99,7 @@ class FreeUWriter:
 
     def amplified(self, block: int, backbone: Value) -> Value:
         nn, graph = self._nn, self._graph
-        gains = self._columns(nn.input(GAINS, "batch", self._starts[-1]), *self._starts[block : block + 2])
+        gains = nn.span(nn.input(GAINS, "batch", self._starts[-1]), 1, *self._starts[block : block + 2])
         gains = nn.reshape(gains, 0, *(-1 if axis == "C" else 1 for axis in nn.axis_order[1:]))
         if self._version == 2:
             gains = graph.op("Mul", gains, self._normalised_mean(backbone))
@@ -108,7 +108,7 @@ class FreeUWriter:
     def filtered(self, block: int, skip: Value, channels: int) -> Value:
         nn, graph, (_, level) = self._nn, self._graph, self._backbones[block]
         filters = graph.input(FILTERS, Precision.FP32, ["batch", len(self._backbones), 2])
-        low, high = graph.op_with_outputs(2, "Split", self._columns(filters, block, block + 1), axis=2)
+        low, high = graph.op_with_outputs(2, "Split", nn.span(filters, 1, block, block + 1), axis=2)
         basis = graph.input(f"freeu.basis.{level}", Precision.FP32, ["batch", _SINUSOIDS, *level_axes(level)])
         rows = nn.reshape(basis, 0, _SINUSOIDS, -1)
         columns, change = graph.op("Transpose", rows, perm=[0, 2, 1]), graph.op("Sub", low, high)
@@ -127,6 +127,3 @@ class FreeUWriter:
         above_least = graph.op("Sub", mean, graph.op("ReduceMin", mean, axes=[1, 2, 3]))
         span = graph.op("Max", graph.op("ReduceMax", above_least, axes=[1, 2, 3]), graph.floats(1e-30))
         return nn.narrow(graph.op("Div", above_least, span))
-
-    def _columns(self, x: Value, start: int, stop: int) -> Value:
-        return self._graph.op("Slice", x, *map(self._graph.ints, (start, stop, 1)))
