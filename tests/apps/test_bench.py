@@ -114,6 +114,16 @@ def test_patches_are_timed_on_engines_that_give_the_patched_result(bench):
 
 
 @pytest.mark.slow
+def test_only_the_named_patches_are_timed(bench):
+    flags = ("--contenders", "ort", "--rounds", "1", "--patch", "TILING", "--patch", "freeu", "--json")
+    assert [each["patch"] for each in json.loads(bench(*flags).out)["patches"]] == ["FreeU", "tiling"]
+
+
+def test_an_unknown_patch_is_refused_with_the_choices(bench):
+    assert "Choose among: IP-Adapter, FreeU" in bench("--patch", "freeuu", status=2).err
+
+
+@pytest.mark.slow
 def test_a_switch_and_a_controlnet_are_timed_on_right_results(bench):
     flags = ("--contenders", "ort", "--rounds", "1", "--loras", "2", "--switches", "3", "--controlnet")
     data = json.loads(bench(*flags, "--json").out)

@@ -1,5 +1,6 @@
 """The measurements behind --loras, --controlnet, --patches and --profile, and how they are shown."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from statistics import median
 from typing import Any
@@ -31,7 +32,7 @@ class Extras:
     switches: int
     has_controlnet: bool
     wants_profiles: bool
-    wants_patches: bool = False
+    patch_names: Sequence[str] = ()
     profiles: list[StepProfile] = field(default_factory=list)
     switch: Switch | None = None
     controlled: Measurement | None = None
@@ -48,8 +49,8 @@ class Extras:
             self.switch = time_switch(self.host, loaded, self.loras, self.switches, progress)
         if self.has_controlnet and not self.controlled:
             self.controlled = measure_with_controlnet(self.host, loaded, progress)
-        if self.wants_patches and not self.patched:
-            self.patched = measure_patches(loaded, progress)
+        if self.patch_names and not self.patched:
+            self.patched = measure_patches(loaded, self.patch_names, progress)
 
     def to_json(self) -> dict[str, Any]:
         switch, controlled = self.switch, self.controlled

@@ -118,7 +118,7 @@ class PatchedStep:
         )
 
 
-def measure_patches(loaded: LoadedEngine, progress: Progress) -> list[PatchedStep]:
+def measure_patches(loaded: LoadedEngine, names: Sequence[str], progress: Progress) -> list[PatchedStep]:
     harness, recipe, call = loaded.harness, loaded.engine.recipe, loaded.dispatcher.call
     assert isinstance(call, DenoiserCall)
     binding, device = harness.binding, harness.binding.device
@@ -132,7 +132,7 @@ def measure_patches(loaded: LoadedEngine, progress: Progress) -> list[PatchedSte
             PATCHES[patch](pipe)
         return pipe
 
-    pairs = {patch: (pipeline(patch), pipeline(patch)) for patch in (None, *PATCHES)}
+    pairs = {patch: (pipeline(patch), pipeline(patch)) for patch in (None, *names)}
     errors, speedups = {}, {patch: list[float]() for patch in pairs}
     try:
         for patch, (eager, served) in pairs.items():
@@ -150,4 +150,4 @@ def measure_patches(loaded: LoadedEngine, progress: Progress) -> list[PatchedSte
     finally:
         for _, served in pairs.values():
             restore(served)
-    return [PatchedStep(patch, errors[patch], speedups[patch], speedups[None]) for patch in PATCHES]
+    return [PatchedStep(patch, errors[patch], speedups[patch], speedups[None]) for patch in names]

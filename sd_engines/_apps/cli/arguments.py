@@ -131,6 +131,14 @@ def _bench(bench: argparse.ArgumentParser) -> None:
     )
     bench.add_argument("--controlnet", action="store_true", help="also time a step with one ControlNet unit")
     bench.add_argument("--patches", action="store_true", help="also time IP-Adapter, FreeU, tiling and PAG")
+    bench.add_argument(
+        "--patch",
+        dest="patch_names",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="also time this one of the patches; may be repeated",
+    )
     bench.add_argument("--tokens", type=_count, default=75, metavar="N", help="of the prompt (default: 75)")
     bench.add_argument(
         "--step-cache",

@@ -15,6 +15,7 @@ from ..._store.store import Store
 from ..bench import report
 from ..bench.contenders import default_contenders, named, quantised_in
 from ..bench.extras import Extras
+from ..bench.patches import PATCHES
 from ..bench.run import profile_for, run_benchmark
 from ..bench.simulated_host import SimulatedHost
 from ..terminal import print_json, print_table, shown_progress
@@ -35,6 +36,7 @@ def bench_command(
     switches: int,
     controlnet: bool,
     patches: bool,
+    patch_names: list[str],
     step_cache: list[str],
     profile: bool,
     quality: int | None,
@@ -47,7 +49,8 @@ def bench_command(
     gpu_arch: int | None,
     as_json: bool,
 ) -> int:
-    needs_a_unet = bool(loras or controlnet or patches)
+    patch_names = _known_patches([*patch_names, *(PATCHES if patches else ())])
+    needs_a_unet = bool(loras or controlnet or patch_names)
     if gpu_arch is not None:
         if any((rounds, steps, contenders, compile_mode, needs_a_unet, step_cache, profile, quality)):
             raise EngineError(
@@ -121,7 +124,7 @@ def bench_command(
     with shown_progress() as progress:
         progress.report(0, "Reading the weights")
         host = SimulatedHost(unet, named_device(device), backend, floats)
-        extras = Extras(host, loras, switches, controlnet, profile, patches)
+        extras = Extras(host, loras, switches, controlnet, profile, patch_names)
         chosen = chosen or default_contenders(host.binding, backend)
         if quantised and all(each.precision is not quantised for each in chosen):
             chosen.append(quantised_in(quantised, host.binding))
@@ -151,3 +154,13 @@ def bench_command(
     else:
         print_table(report.engine_rows(result) + extras.rows())
     return 0
+
+
+def _known_patches(names: list[str]) -> list[str]:
+    """Returns the keys of `PATCHES` that are named in any letter case, in their usual order."""
+    asked, known = {name.lower() for name in names}, {name.lower(): name for name in PATCHES}
+    if unknown := asked - known.keys():
+        raise EngineError(
+            f"There is no patch {min(unknown)!r}.", remedy=f"Choose among: {', '.join(PATCHES)}."
+        )
+    return [name for key, name in known.items() if key in asked]
