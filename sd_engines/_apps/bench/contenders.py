@@ -44,11 +44,13 @@ TRACED = Contender("traced", "Traced export")
 OPENVINO = Contender("openvino", "OpenVINO")
 OPENVINO_DEFAULT = Contender("openvino-default", "OpenVINO as installed")
 BF16 = Contender("bf16", "PyTorch in bf16")
+SD_CPP = Contender("sd-cpp", "stable-diffusion.cpp")
+"""It has no way to run a single step, so only whole images are timed."""
 _QUANTISED = (
     *(_quantised(backend, Precision.INT8) for backend in BACKENDS),
     _quantised("trt", Precision.FP8),
 )
-_BY_NAME_ONLY = (*_QUANTISED, TRACED, OPENVINO, OPENVINO_DEFAULT, BF16)
+_BY_NAME_ONLY = (*_QUANTISED, TRACED, OPENVINO, OPENVINO_DEFAULT, BF16, SD_CPP)
 """The contenders that run only when they are named, because most take minutes to build."""
 
 

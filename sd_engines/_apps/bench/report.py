@@ -23,10 +23,7 @@ def to_json(subject: str, result: Result) -> dict[str, Any]:
         "context_length": result.shape.context_length,
         "steps": result.steps,
         "contenders": [_measurement_json(each, result) for each in result.measurements],
-        "skipped": [
-            {"name": each.contender.name, "title": each.contender.title, "reason": each.reason}
-            for each in result.skipped
-        ],
+        "skipped": [each.to_json() for each in result.skipped],
         "goal": result.goal,
         "weight_bytes": result.weight_bytes,
         **_first_engine(result),
@@ -126,12 +123,12 @@ def _row(rank: int, measurement: Measurement) -> tuple[str, ...]:
         measurement.contender.title,
         f"{measurement.speedup:.2f}x",
         "-" if is_eager else f"{min(speedups):.2f}x to {max(speedups):.2f}x",
-        _time_text(median(measurement.seconds)),
+        time_text(median(measurement.seconds)),
         "-" if is_eager or measurement.error is None else f"{measurement.error:.1e}",
         size_text(measurement.memory_bytes),
         "-" if build_seconds is None else f"{build_seconds:.1f} s",
     )
 
 
-def _time_text(seconds: float) -> str:
+def time_text(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"

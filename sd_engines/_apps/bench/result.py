@@ -109,6 +109,9 @@ class Skipped:
     contender: Contender
     reason: str
 
+    def to_json(self) -> dict[str, str]:
+        return {"name": self.contender.name, "title": self.contender.title, "reason": self.reason}
+
 
 @dataclass(frozen=True)
 class Result:

@@ -107,14 +107,23 @@ def _bench(bench: argparse.ArgumentParser) -> None:
         "--rounds", type=_count, metavar="N", help="timed rounds for each side (default: 3, or 6 on a GPU)"
     )
     bench.add_argument(
-        "--steps", type=_count, metavar="N", help="steps in a round (default: 1, or an image's 20 on a GPU)"
+        "--steps",
+        type=_count,
+        metavar="N",
+        help="steps in a round (default: 1, or an image's 20 on a GPU and with --picture)",
+    )
+    bench.add_argument(
+        "--picture",
+        action="store_true",
+        help="time whole images from prompt to pixels, in place of the denoiser alone",
     )
     bench.add_argument(
         "--contenders",
         type=_names,
         metavar="NAME,...",
         help="of trt, trt-refit, trt-baked, ort, ort-baked and compile (the default), "
-        "and trt-int8, trt-fp8, ort-int8, bf16, traced, openvino and openvino-default",
+        "and trt-int8, trt-fp8, ort-int8, bf16, traced, openvino, openvino-default "
+        "and, with --picture, sd-cpp",
     )
     bench.add_argument(
         "--compile-mode",
@@ -154,8 +163,8 @@ def _bench(bench: argparse.ArgumentParser) -> None:
     quality.add_argument(
         "--quality", type=_count, metavar="N", help="generate N seeds with MODEL, or with the built-in model"
     )
-    quality.add_argument("--prompt", metavar="TEXT", help="the prompt for MODEL")
-    quality.add_argument("--config", metavar="DIR", help="as for generate")
+    quality.add_argument("--prompt", metavar="TEXT", help="the prompt for MODEL, here and with --picture")
+    quality.add_argument("--config", metavar="DIR", help="as for generate, here and with --picture")
     quality.add_argument("--out", metavar="PATH", help="a folder, or a new .png file (default: here)")
     _add_runtime_flags(bench)
     _add_target_flags(bench, "only count the kernels of our TensorRT plan and of a traced one, with no GPU")

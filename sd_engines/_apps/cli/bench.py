@@ -13,7 +13,7 @@ from ..._runtime.step_cache.schedule import parse_schedule
 from ..._store.engine import WeightMode
 from ..._store.store import Store
 from ..bench import report
-from ..bench.contenders import default_contenders, named, quantised_in
+from ..bench.contenders import SD_CPP, default_contenders, named, quantised_in
 from ..bench.extras import Extras
 from ..bench.patches import PATCHES
 from ..bench.run import profile_for, run_benchmark
@@ -30,6 +30,7 @@ def bench_command(
     tokens: int,
     rounds: int | None,
     steps: int | None,
+    picture: bool,
     contenders: list[str] | None,
     compile_mode: str | None,
     loras: int | None,
@@ -51,6 +52,33 @@ def bench_command(
 ) -> int:
     patch_names = _known_patches([*patch_names, *(PATCHES if patches else ())])
     needs_a_unet = bool(loras or controlnet or patch_names)
+    if picture:
+        others = (frames, compile_mode, needs_a_unet, profile, quality, out, gpu_arch)
+        if any(others) or (batch, tokens) != (2, 75):
+            raise EngineError(
+                "--picture times one plain image from prompt to pixels.",
+                remedy="Keep to MODEL or --layout, --size, --steps, --rounds, --contenders, --step-cache, "
+                "--prompt, --config, --backend, --precision and --device.",
+            )
+        from .picture import picture_command
+
+        return picture_command(
+            model=model,
+            layout=layout,
+            config=config,
+            prompt=prompt,
+            size=size,
+            steps=steps,
+            rounds=rounds,
+            contenders=contenders,
+            step_cache=step_cache,
+            backend=backend,
+            precision=precision,
+            device=device,
+            as_json=as_json,
+        )
+    if SD_CPP.name in (contenders or ()):
+        raise EngineError(f"{SD_CPP.title} generates only whole images.", remedy="Add --picture.")
     if gpu_arch is not None:
         if any((rounds, steps, contenders, compile_mode, needs_a_unet, step_cache, profile, quality)):
             raise EngineError(
@@ -72,7 +100,8 @@ def bench_command(
         )
     if prompt or config or out:
         raise EngineError(
-            "--prompt, --config and --out go with --quality.", remedy="Add it, or leave them out."
+            "--prompt, --config and --out go with --quality, and the first two with --picture.",
+            remedy="Add one of those, or leave them out.",
         )
     preset = Preset(CUSTOM, profile_for(*size or (512, 512), batch, frames, tokens))
     request = Request.parse(Store(), backend=backend, precision=precision)

@@ -28,7 +28,7 @@ class Comparison:
         """Warms up both sides with an untimed image, which also exports and loads the engines."""
         self._pipeline = pipeline
         with pipeline.without_engines():
-            self._on_torch = _copy_sharing_weights(pipeline.pipe)
+            self._on_torch = copy_sharing_weights(pipeline.pipe)
         self._engine_seconds: list[float] = []
         self._pytorch_seconds: list[float] = []
         self._difference = 0.0
@@ -88,7 +88,7 @@ class Comparison:
         return output
 
 
-def _copy_sharing_weights(pipe: Any) -> Any:
+def copy_sharing_weights(pipe: Any) -> Any:
     """Copies a pipeline but shares its weights, since a full copy may not fit.
 
     Switching one pipeline back and forth would time the loading of engines.

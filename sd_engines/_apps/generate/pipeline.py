@@ -135,7 +135,7 @@ class AcceleratedPipeline:
 
         progress.report(STARTED, "Denoising")
         began = time.perf_counter()
-        return _call_pipeline(pipe, self.options.source.type, params, on_step)
+        return call_pipeline(pipe, self.options.source.type, params, on_step)
 
     @contextlib.contextmanager
     def without_engines(self) -> Iterator[None]:
@@ -157,7 +157,7 @@ class AcceleratedPipeline:
         )
 
 
-def _call_pipeline(
+def call_pipeline(
     pipe: Any, pipeline_type: PipelineType, params: GenerationParams, on_step: Callable[[int, int], None]
 ) -> Pixels:
     """Generates one image or video. `on_step` receives the number of finished steps and the total."""
