@@ -226,6 +226,13 @@ def test_the_rival_gets_the_same_job_and_weights_and_its_loading_is_not_timed(ri
     )
 
 
+def test_no_checkpoint_is_written_for_the_rival_from_sdxl(install, tmp_path):
+    install(STAND_IN)
+    pipe = random_pipeline(TINY_XL, torch.device("cpu"), torch.float32)
+    with pytest.raises(EngineError, match="Give the model as a single file"):
+        StableDiffusionCpp(pipe, None, tmp_path).warm_up(PARAMS, Progress())
+
+
 def test_a_rival_that_dies_is_reported_with_its_last_words(rival, install):
     install("import os; print('GGML_ASSERT failed', flush=True); os._exit(7)")
     with pytest.raises(EngineError, match=r"status 7 \(GGML_ASSERT failed\)"):

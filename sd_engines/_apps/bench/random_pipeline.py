@@ -93,7 +93,7 @@ def _unet(layout: PipelineLayout, device: torch.device, dtype: torch.dtype) -> t
 def _vae(widths: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        vae = diffusers.AutoencoderKL(
+        vae: torch.nn.Module = diffusers.AutoencoderKL(
             down_block_types=["DownEncoderBlock2D"] * len(widths),
             up_block_types=["UpDecoderBlock2D"] * len(widths),
             block_out_channels=widths,

@@ -78,7 +78,7 @@ class StableDiffusionCpp:
         times = json.loads(times_file.read_bytes())
         with Image.open(image_file) as image:
             pixels = np.asarray(image.convert("RGB"), np.float32) / np.float32(255)
-        note = f"stable-diffusion-cpp-python {times['version']}, with a thread count of {threads}."
+        note = f"Release {times['version']} of its Python package, with a thread count of {threads}."
         return Picture(pixels, tuple(times["marks"]), [note])
 
 
@@ -102,9 +102,9 @@ def _run_worker(job: dict[str, Any]) -> None:
 
 def _write_checkpoint(pipe: Any, file: Path) -> None:
     """Writes an SD 1.x pipeline. The VAE keeps diffusers' names, which stable-diffusion.cpp reads too."""
-    if hasattr(pipe, "text_encoder_2"):
+    if hasattr(pipe, "text_encoder_2") or pipe.text_encoder.config.hidden_act != "quick_gelu":
         raise EngineError(
-            "It needs a single-file checkpoint, and only a pipeline with one text encoder is written as one.",
+            "It needs a single-file checkpoint, and only an SD 1.x pipeline is written as one.",
             remedy="Give the model as a single file.",
         )
     unet = pipe.unet.state_dict()

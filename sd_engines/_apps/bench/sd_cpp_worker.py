@@ -1,4 +1,4 @@
-"""The process in which stable-diffusion.cpp generates one image. It reads its job as JSON, and needs no torch."""
+"""The process in which stable-diffusion.cpp generates one image. It reads its job as JSON."""
 
 import json
 import sys
