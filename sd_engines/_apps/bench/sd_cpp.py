@@ -96,7 +96,7 @@ def _run_worker(job: dict[str, Any]) -> None:
         reason = next((line for line in lines if "wrong shape" in line), lines[-1])
         raise EngineError(
             f"It ended with status {process.returncode} ({on_one_line(reason).strip()[:200]}).",
-            remedy="Give it a full-size model, such as --layout sd15.",
+            remedy="It needs a complete, full-size model. If --layout sd15 fails too, install it again.",
         )
 
 
