@@ -16,10 +16,10 @@ from .._base.errors import EngineError
 from .._base.profiles import CallShape
 from .._graphs.builder import Graph
 from .._graphs.layers import Layers
-from .._weights.lazy import Shape
+from .._weights.lazy import Shape, Weights
 from .._weights.validation import MAX_TENSORS, require_within
 from .bridge import Bridge
-from .call import Examples, ModelCall, Options
+from .call import Examples, ModelCall, Options, Outputs
 from .limits import Limits
 
 TensorShapes = Iterator[tuple[str, Shape]]
@@ -146,6 +146,10 @@ class Architecture(ABC):
     def whole(self) -> range:
         """The positions of the first layer, each of the `blocks`, and the last layer."""
         return range(len(self.blocks) + 2)
+
+    def outputs_before_blocks(self, weights: Weights, call: ModelCall) -> Outputs:
+        """Computes in PyTorch those of a ControlNet's first residuals that depend on none of its blocks."""
+        return ()
 
     @property
     def shares_pairs(self) -> bool:

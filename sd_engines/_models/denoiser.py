@@ -127,6 +127,8 @@ class DenoiserCall(ModelCall):
     """A T2I-Adapter's features, one for each of the architecture's `adapter_sites`."""
     hint: torch.Tensor | None = None
     """A ControlNet's control image, encoded to the latent's size."""
+    hint_sources: tuple[tuple[torch.Tensor, float], ...] = ()
+    """Each encoded control image with its weight, if `hint` depends on the latent too."""
     mask: torch.Tensor | None = None
     """The context's attention mask, with zeros for padding."""
     rope: tuple[torch.Tensor, ...] = ()

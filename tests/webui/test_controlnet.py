@@ -108,3 +108,21 @@ def test_a_reference_unit_runs_on_pytorch_and_leaves_no_trace(webui, engines):
     assert_all_differ(reference, after)
     assert_fell_back(reference, "a reference unit changes the UNet")
     assert_ran_on(after, engines[0])
+
+
+def test_units_skip_the_steps_that_the_step_cache_reuses(webui):
+    """SD 2's ControlNet has no engine at first, so PyTorch runs it whole at every step of the same jobs."""
+    cache = {"sd_engines_step_cache": "custom", "sd_engines_schedule": '{"every": 2}'}
+    first, second = (unit(model="canny_sd21", **x) for x in ({}, {"module": "none", "weight": 0.3}))
+    each = [first, second], [first | {"guidance_end": 0.45}, second]
+    requests = [job(SD2_V_PREDICTION, settings=cache, steps=6, **units(*x)) for x in each]
+    webui.export(SD2_V_PREDICTION)
+    expected = [webui.generate(request) for request in requests]
+    assert all("no engine has been exported" in result.fallback for result in expected)
+    webui.export(**CONTROLNET)
+    results = [webui.generate(request) for request in requests]
+    for result, whole in zip(results, expected, strict=True):
+        print(result.counts, whole.counts, result.distance(whole))
+        assert (result.fallback, result.fields["Step cache"]) == (None, "custom")
+        assert result.distance(whole) <= 1
+    assert_all_differ(*results)

@@ -7,15 +7,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+from torch.nn import functional
 
 from ..._base.profiles import Bounds, CallShape
 from ..._graphs.builder import Graph
 from ..._graphs.guidance import DISTINCT
 from ..._graphs.layers import Layers
 from ..._graphs.ports import Sizes
+from ..._graphs.tiling import tiled
 from ..._weights.lazy import Weights
 from ..architecture import DrawInputs, GraphSpec, Role, TensorShapes, Upsampling, affine
-from ..call import Examples
+from ..call import Examples, ModelCall, Outputs
 from ..denoiser import Denoiser, DenoiserCall
 from ..limits import Limits
 from .blocks import Block, CrossAttention, Downsample, Layer, ResBlock, Transformer, Upsample
@@ -129,6 +131,17 @@ class UNetArchitecture(Denoiser):
             return ()
         inputs = (f"input_blocks.{index + 1}" for index in range(len(self.encoder)))
         return (*inputs, "middle_block", *(f"output_blocks.{index}" for index in range(len(self.decoder))))
+
+    def outputs_before_blocks(self, weights: Weights, call: ModelCall) -> Outputs:
+        latent, hint = call.lead, call.inputs()["hint"]
+
+        def conv(name: str, x: torch.Tensor, padding: int) -> torch.Tensor:
+            weight, bias = (weights[f"{name}.{part}"].to(x) for part in ("weight", "bias"))
+            return functional.conv2d(x, weight, bias, padding=padding)
+
+        with tiled(call.options):
+            x = conv("input_blocks.0.0", latent.float(), 1) + hint
+        return [conv(self.residual_layers[0], x, 0).to(latent.dtype)]
 
     def _draw_example(self, draw: Examples, shape: CallShape) -> DenoiserCall:
         call = super()._draw_example(draw, shape)

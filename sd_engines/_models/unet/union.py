@@ -4,6 +4,7 @@ Both of those stay on PyTorch. The fusion reads the latent, so it runs at every 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,6 +62,7 @@ class UnionBridge(UNetBridge):
         def finish(residuals: Outputs) -> object:
             return controlnet_output(module, residuals, scale, guess_mode, return_dict)
 
+        call = replace(call, hint_sources=tuple(zip(controlnet_cond, weights, strict=False)))
         return Translation(call.with_hint(self.model, hint), finish)
 
 

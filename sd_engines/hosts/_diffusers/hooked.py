@@ -176,11 +176,16 @@ class HookedModel:
                 )
             return call
 
-        schedule = settings.sampling.schedule if job and self.role is Role.DENOISER else None
+        schedule = settings.sampling.schedule if job and self.role.runs_every_step else None
         step = settings.sampling.step(arguments["timestep"]) if schedule and "timestep" in arguments else None
-        if step and job:
-            step = step._replace(cache=job.step_cache)
-        served = server.serve(make_call, schedule, step)
+        if job and schedule and self.role is Role.DENOISER:
+            served = server.serve(make_call, schedule, step and step._replace(cache=job.step_cache))
+            job.control_cache.after_denoiser(served, step)
+        elif job and step:
+            tell = functools.partial(self._tell, settings=settings)
+            served = job.control_cache.serve(server, make_call, step, self.group.lock, tell)
+        else:
+            served = server.serve(make_call)
         self.report.add(served)
         if self._layer_server and not self._has_run_by_layer:  # the patch is gone
             self._layer_server.close()

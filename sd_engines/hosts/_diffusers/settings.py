@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..._base.precision import Precision
 from ..._runtime.step_cache.schedule import JobCache
 from ..._store.store import Store
+from .._server.control_cache import ControlCache
 from .ip_adapter import ImagePromptCache
 from .sampling import Sampling, reference_to
 
@@ -79,6 +80,7 @@ class PipelineCall:
     """Whether the call asks for SD3.5's skip-layer guidance."""
     has_begun: bool = False
     step_cache: JobCache = field(default_factory=JobCache)
+    control_cache: ControlCache = field(default_factory=ControlCache)
     image_prompts: ImagePromptCache = field(default_factory=ImagePromptCache)
     wrapped_models: list["HookedModel"] = field(default_factory=list)
     """The models whose `forward` has been replaced since `accelerate`, so that calls may miss our hook."""

@@ -104,7 +104,7 @@ class LayerServer(ModuleServer):
 
         Before the block, it raises `Fallback` if PyTorch must run them all. `cause` names the patch.
         """
-        with self._errors_as_fallbacks():
+        with self.errors_as_fallbacks():
             self.prepare()
             shares = self.binding.model.architecture.separable_layers
             verdicts = {name: self._verdict(name) for name in shares}

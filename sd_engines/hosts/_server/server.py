@@ -156,7 +156,7 @@ class ModuleServer:
         return served
 
     def _serve(self, make_call: MakeCall, schedule: Schedule | None, step: Step | None) -> Served:
-        with self._errors_as_fallbacks():
+        with self.errors_as_fallbacks():
             if self._may_look_meanwhile():
                 # On a GPU, looking for changes takes a good part of a step, so the engine starts first.
                 with contextlib.suppress(
@@ -175,7 +175,7 @@ class ModuleServer:
         live = self.live
         if self._suspension:
             raise Fallback.of(self._suspension)
-        with self._errors_as_fallbacks():
+        with self.errors_as_fallbacks():
             live.check_job()
             if self._layers_changed() or (live.derives_weights and self._weights_changed()):
                 self._audit_and_read()
@@ -216,11 +216,22 @@ class ModuleServer:
         if self._dispatcher:
             self._dispatcher.begin_job()
 
+    def unpatched_call(self, make_call: MakeCall) -> ModelCall:
+        """Makes a call without the graph options and inputs that the module's patches add."""
+        with refusals_as_patched():
+            return make_call(self.binding.model.architecture)
+
     def call_from(self, make_call: MakeCall) -> ModelCall:
+        call = self.unpatched_call(make_call)
         architecture, patches = self.binding.model.architecture, self._patches
         with refusals_as_patched():
-            call = make_call(architecture)
             return patches.extend(call.with_options(patches.options, {}), architecture) if patches else call
+
+    def run_on_pytorch(self, call: ModelCall) -> Outputs:
+        """Runs an `unpatched_call` on the module itself, when it is too late for the host to do so."""
+        self.return_weights()
+        run = self._on_pytorch(self.live.reference(self.binding.model.architecture).run)
+        return [x.to(call.lead.device, call.lead.dtype) for x in run(self.call_from(lambda _: call))]
 
     def _route_and_run(self, call: ModelCall, schedule: Schedule | None, step: Step | None) -> Served:
         """Whatever stands against the step cache, the call still runs, exactly."""
@@ -386,7 +397,7 @@ class ModuleServer:
         return checking
 
     @contextlib.contextmanager
-    def _errors_as_fallbacks(self) -> Iterator[None]:
+    def errors_as_fallbacks(self) -> Iterator[None]:
         try:
             yield
         except Fallback:

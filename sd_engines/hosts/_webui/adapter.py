@@ -1,6 +1,7 @@
 """Hands a WebUI's denoiser, ControlNet and VAE calls to their servers, and records what ran each image."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -170,7 +171,7 @@ class Adapter:
                 return None
             self._step_is_unreported &= not is_denoiser
             schedule = step = cache_error = None
-            modes = self._modes if is_denoiser and self.sampling else None
+            modes = self._modes if self.sampling else None
             try:
                 if modes and self.sampling and (schedule := modes.chosen.schedule()):
                     step = self.sampling.step(schedule)
@@ -181,16 +182,24 @@ class Adapter:
                     raise Fallback("the call needs gradients, which engines do not compute")
                 with refusals_as_patched():
                     check_arguments()
-                served = modes.serve(server, make_call, schedule, step) if modes else server.serve(make_call)
+                if modes and is_denoiser:
+                    served = modes.serve(server, make_call, schedule, step)
+                    modes.control_cache.after_denoiser(served, step)
+                elif modes and step:
+                    tell = functools.partial(self._report, module)
+                    served = modes.control_cache.serve(server, make_call, step, self.lock, tell)
+                else:
+                    served = server.serve(make_call)
             except Fallback as fallback:
                 self._report(module, fallback)
                 return None
-            if cache_error := cache_error or served.cache_error:
-                self._report_uncached(Fallback.of(cache_error).reason)
-            elif step and served.schedule is None:
-                self._report_uncached("its engine failed its self-check, or measured too slow")
-            if modes and modes.unquantised:
-                self._report_unquantised(modes.unquantised)
+            if modes and is_denoiser:
+                if cache_error := cache_error or served.cache_error:
+                    self._report_uncached(Fallback.of(cache_error).reason)
+                elif step and served.schedule is None:
+                    self._report_uncached("its engine failed its self-check, or measured too slow")
+                if modes.unquantised:
+                    self._report_unquantised(modes.unquantised)
             self._report(module, served)
             return served.outputs
 

@@ -10,6 +10,7 @@ from ..._base.precision import Precision
 from ..._runtime.dispatch import Served
 from ..._runtime.step_cache.schedule import Schedule, Step
 from ..._store.store import Store
+from .._server.control_cache import ControlCache
 from .._server.report import fallback_for
 from .._server.server import MakeCall, ModuleServer
 from .live import WebUIModule
@@ -24,6 +25,7 @@ class PassModes:
         self._job, self._quantised = ref(job), quantised
         self._is_hires = bool(getattr(job, "is_hr_pass", False))
         self.chosen = modes_of(job).of_pass(self._is_hires)
+        self.control_cache = ControlCache()
         self.precision: Precision | None = None
         """The quantised precision that the pass asks for."""
         self.unquantised: str | None = None

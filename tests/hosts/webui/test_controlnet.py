@@ -8,6 +8,7 @@ import torch
 from sd_engines._base.progress import Progress
 from sd_engines._models.loading import read_model
 from sd_engines._runtime.request import Request
+from sd_engines._runtime.step_cache.deferred import estimated
 from sd_engines.hosts._a1111.controlnet import _StandIn
 from sd_engines.hosts._server.control_images import EncodedHints
 from tests.hosts.webui.standin.controlnet import units
@@ -69,3 +70,55 @@ def test_hints_are_encoded_once_and_told_apart_by_their_values():
     for tile in (*tiles, *tiles, *reversed(tiles)):
         assert torch.equal(hints.encode(encoder, buffer.copy_(tile), like=buffer), 2 * tile)
     assert len(encoded) == len(tiles)
+
+
+@pytest.mark.parametrize("ends_at", [None, 3], ids=["throughout", "one ends"])
+def test_two_units_of_one_model_skip_the_reused_steps(ends_at, host, unet, reference, service, engine_runs):
+    """The expected noise is that of the same cached pass, while the ControlNet has no engine."""
+    host.opts.sd_engines_step_cache, host.opts.sd_engines_schedule = "custom", '{"every": 2}'
+    model, hints = host.load_controlnet(models.controlnet()), torch.rand(2, 2, 3, 64, 64)
+    (latent, _, context, y), _ = models.example(reference)
+    calls = [(latent + 0.01 * step, torch.full([2], 900.0 - step), context, y) for step in range(6)]
+
+    def sample():
+        def steps():
+            for step, call in enumerate(calls):
+                if step == ends_at:
+                    del active[0]
+                yield call
+
+        with units(unet, (model, hints[0], 1.0), (model, hints[1], 0.5)) as active:
+            return host.sample(steps(), total=len(calls))
+
+    service.export(Request.parse(service.store, profile=SMALL), Progress())
+    job, expected = sample()
+    assert "no engine has been exported" in job.extra_generation_params["Engine fallback"]
+    service.export(Request.parse(service.store, profile=SMALL, model="controlnet"), Progress())
+    sample()  # the engine's self-check
+    engine_runs.clear()
+    job, results = sample()
+    assert set(job.extra_generation_params) == {"Engine", "Step cache", "Step cache schedule"}
+    steps = [900 - int(inputs["timesteps"][0]) for inputs in engine_runs if "hint" in inputs]
+    assert steps == ([0, 0, 2, 2, 3, 4] if ends_at else [0, 0, 2, 2, 4, 4])
+    assert max(map(models.error, results, expected)) < 1e-4
+
+
+def test_units_of_one_model_keep_their_cached_residuals_apart(host, unet, reference, service):
+    host.opts.sd_engines_step_cache = "balanced"
+    for name in ("unet", "controlnet"):
+        service.export(Request.parse(service.store, profile=SMALL, model=name), Progress())
+    model, hints = host.load_controlnet(models.controlnet()), 9 * torch.randn(2, 2, 3, 64, 64)
+    (latent, _, context, y), _ = models.example(reference)
+    calls = [(latent + 0.01 * step, torch.full([2], 900.0 - step), context, y) for step in range(2)]
+    deepest = []
+
+    def noting(run):
+        return lambda *arguments: deepest.append((residuals := run(*arguments))[-1]) or residuals
+
+    with units(unet, *((model, hint, 1.0) for hint in hints)) as active:
+        for unit in active:
+            unit.run = noting(unit.run)
+        host.sample(calls)
+    first, second, *reused = deepest
+    assert not torch.equal(first, second)
+    assert all(torch.equal(estimated(x), own) for x, own in zip(reused, (first, second), strict=True))

@@ -44,7 +44,10 @@ def _unit(model, hint, weight, control_type=None):
 
 @contextlib.contextmanager
 def units(unet, *each):
-    """A unit is a ControlNet, its control picture, its weight, and for a Union its control types."""
+    """A unit is a ControlNet, its control picture, its weight, and for a Union its control types.
+
+    It yields the list of the active units.
+    """
     outer = SimpleNamespace(control_params=[_unit(*fields) for fields in each])
 
     def forward_webui(unet, x, timesteps, context, y):
@@ -70,6 +73,6 @@ def units(unet, *each):
     forward = FunctionType(forward_webui.__code__, module, closure=forward_webui.__closure__)
     unet.forward = MethodType(forward, unet)
     try:
-        yield
+        yield outer.control_params
     finally:
         del unet.forward
