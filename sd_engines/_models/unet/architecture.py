@@ -206,6 +206,11 @@ class UNetArchitecture(Denoiser):
         )
 
     @cached_property
+    def cross_attention_levels(self) -> tuple[int, ...]:
+        """The levels that have a cross-attention, in ascending order."""
+        return tuple(sorted({each.level for each in self.cross_attentions}))
+
+    @cached_property
     def backbones(self) -> tuple[tuple[int, int], ...]:
         """The channels and level of the tensor that each output block joins with a skip tensor."""
         pairs = itertools.pairwise((self.middle, *self.decoder))

@@ -123,15 +123,11 @@ def _with_terms(call: DenoiserCall, kind: TermKind, terms: Sequence[Tensors]) ->
 
 def _mask_inputs(call: DenoiserCall, architecture: UNetArchitecture, masks: Masks | None) -> Tensors:
     inputs = {}
-    for level in _levels(architecture):
+    for level in architecture.cross_attention_levels:
         size = level_size(call, level)
         mask = call.latent.new_ones(()).expand(1, 1, *size) if masks is None else masks.get(level)
         inputs[f"mask.{level}"] = require(f"The mask for level {level}", mask, "rows", 1, *size)
     return inputs
-
-
-def _levels(architecture: UNetArchitecture) -> list[int]:
-    return sorted({each.level for each in architecture.cross_attentions})
 
 
 def options_of(architecture: UNetArchitecture) -> dict[str, DrawInputs]:
@@ -153,7 +149,7 @@ def _draw_inputs(
         else:
             channels = sum(each.channels for each in architecture.cross_attentions)
             inputs |= {f"{term}.{name}": draw.noise(length, channels) for name in ("keys", "values")}
-        for level in _levels(architecture):
+        for level in architecture.cross_attention_levels:
             inputs[f"{term}.mask.{level}"] = draw.noise(1, *level_size(shape, level)).clamp(0, 1)
     return inputs
 

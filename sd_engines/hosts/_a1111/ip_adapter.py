@@ -134,7 +134,7 @@ class _Unit:
     def _masks(self, call: DenoiserCall, architecture: UNetArchitecture) -> dict[int, torch.Tensor]:
         """Has the extension mask an attention result of ones, at the size of each level."""
         masks = {}
-        for level in {each.level for each in architecture.cross_attentions}:
+        for level in architecture.cross_attention_levels:
             height, width = level_size(call, level)
             masked = self._plugin.apply_effective_region_mask(call.latent.new_ones(1, height * width, 1))
             masks[level] = masked.reshape(-1, 1, height, width)

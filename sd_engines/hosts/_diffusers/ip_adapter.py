@@ -125,7 +125,7 @@ class IPAdapters:
         from diffusers.image_processor import IPAdapterMaskProcessor
 
         masks = {}
-        for level in {each.level for each in self._architecture.cross_attentions}:
+        for level in self._architecture.cross_attention_levels:
             height, width = level_size(call, level)
             flat = IPAdapterMaskProcessor.downsample(mask, len(call.latent), height * width, 1)
             masks[level] = flat.view(-1, 1, height, width).to(call.latent)

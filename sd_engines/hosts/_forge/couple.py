@@ -53,7 +53,7 @@ class Couple:
             result: torch.Tensor = self._merge(layer.to_out(mixed), notes)
             return result
 
-        levels = sorted({each.level for each in architecture.cross_attentions})
+        levels = architecture.cross_attention_levels
         traces = {level: trace(attend, call, level) for level in levels}
         regions = regions_in(traces, call.context.dtype)
         verify(attend, regions, call, levels[-1])

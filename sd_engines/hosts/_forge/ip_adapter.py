@@ -123,7 +123,7 @@ def _joined(terms: Mapping[str, _Term], call: DenoiserCall, architecture: UNetAr
         values.append(term.values if term else zeros)
         if term and not masks.setdefault(level, term.mask).equal(term.mask):
             raise Mismatch
-    for level in {each.level for each in architecture.cross_attentions} - masks.keys():
+    for level in set(architecture.cross_attention_levels) - masks.keys():
         masks[level] = some.new_zeros(len(some), 1, *level_size(call, level))
     dtype = call.latent.dtype
     masks = {level: mask.to(dtype).contiguous() for level, mask in masks.items()}
