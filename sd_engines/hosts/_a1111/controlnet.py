@@ -15,6 +15,7 @@ from ..._base.profiles import CallShape
 from ..._models.call import Outputs
 from ..._models.denoiser import Denoiser, DenoiserCall
 from . import freeu
+from .origin import is_function
 
 if TYPE_CHECKING:
     from .._webui.adapter import Adapter
@@ -25,24 +26,27 @@ _REFERENCE_PATCHES = ("hacked_basic_transformer_inner_forward", "hacked_group_no
 
 
 def is_its_forward(patch: object) -> bool:
-    return _name_in_hook(patch) == "forward_webui"
+    return is_function(patch, _HOOK_MODULE, "forward_webui")
 
 
 def behind_patch(layer: torch.nn.Module, patch: Any) -> list[object]:
     """The code that counts in place of a patch, if it is the extension's and changes no block's maths."""
-    name = _name_in_hook(patch)
-    if name == "forward_webui":
+    if is_its_forward(patch):
         # Another extension may have replaced these, to change the skip tensors.
         helpers = (patch.__globals__["th"].cat, patch.__globals__["aligned_adding"])
-        return [each for each in helpers if _name_in_hook(each) not in ("cat", "aligned_adding")]
-    if name in _REFERENCE_PATCHES and _is_idle(patch):
+        return [each for each in helpers if not is_function(each, _HOOK_MODULE, "cat", "aligned_adding")]
+    if _is_reference_patch(patch) and _is_idle(patch):
         return [vars(layer).get("original_forward_cn_hijack")]
     return [patch]
 
 
 def has_reference_unit(unet: torch.nn.Module) -> bool:
     patches = (vars(layer).get(name) for layer in unet.modules() for name in ("forward", "_forward"))
-    return any(_name_in_hook(patch) in _REFERENCE_PATCHES and not _is_idle(patch) for patch in patches)
+    return any(_is_reference_patch(patch) and not _is_idle(patch) for patch in patches)
+
+
+def _is_reference_patch(patch: object) -> bool:
+    return is_function(patch, _HOOK_MODULE, *_REFERENCE_PATCHES)
 
 
 def _is_idle(reference_patch: Any) -> bool:
@@ -70,15 +74,6 @@ def run_with_units(
         # FreeU would take the middle block's residual for a backbone, and amplify it.
         recording.enter_context(freeu.lifted(unet.forward.__globals__["th"]))
         return unet.forward.__func__(stand_in, x, timesteps, *args, **kwargs)
-
-
-def _name_in_hook(function: Any) -> str | None:
-    """The function's name if sd-webui-controlnet defines it.
-
-    A wrapper copies neither its globals nor its code.
-    """
-    is_ours = getattr(function, "__globals__", {}).get("__name__") == _HOOK_MODULE
-    return function.__code__.co_name if is_ours else None
 
 
 class _StandIn:
