@@ -46,7 +46,7 @@ def _patched_in_adapter() -> Adapter:
 
 def _wrap_decoder(adapter: Adapter) -> None:
     def in_tiles(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with adapter.decoding_in_tiles():
+        with adapter.decoding.in_tiles():
             return original(*args, **kwargs)
 
     serve_decoders(adapter, f"{FORK.vae}.Decoder")

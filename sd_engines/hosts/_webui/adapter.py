@@ -1,4 +1,4 @@
-"""Hands a WebUI's denoiser, ControlNet and VAE calls to their servers, and records what ran each image."""
+"""Hands a WebUI's denoiser, ControlNet and VAE calls to their servers, and follows its passes."""
 
 import contextlib
 import functools
@@ -15,34 +15,25 @@ from torch.utils.hooks import RemovableHandle
 from ..._base.device import has_own_memory
 from ..._base.errors import EngineError, Fallback, Patched
 from ..._base.profiles import CallShape
-from ..._models.architecture import Role
 from ..._models.call import Outputs
 from ..._models.denoiser import DenoiserCall
 from ..._runtime.automatic import AutomaticBuilds
 from ..._runtime.build_queue import BuildQueue
 from ..._runtime.dispatch import Served
-from ..._runtime.router import NoRoute
-from ..._runtime.step_cache.schedule import OFF
-from ..._store.engine import Unreadable
 from ..._store.store import Store
 from .._server.layer_server import LayerServer
-from .._server.report import (
-    NEEDS_AN_ENGINE,
-    NEEDS_THE_WHOLE_CALL,
-    Console,
-    ControlNetFallback,
-    LossyModes,
-    ServedByLayer,
-)
+from .._server.report import LossyModes
 from .._server.server import ModuleServer, refusals_as_patched
 from . import automatic, dropdown, step_cache
 from .components import CONTROLNET, DECODER, TINY_DECODER, TRANSFORMER, UNET, component_of
+from .decoding import Decoding
 from .infotext import Infotext
 from .layers import CheckOptions, WebUILayers
 from .live import WebUIDecoder, WebUIModule, WebUITinyDecoder
 from .live_controlnet import live_controlnet
 from .pass_modes import PassModes
 from .quantised import QuantisedEngines
+from .reporting import Reporter
 from .speed_modes import modes_of
 from .webui import WebUI
 
@@ -60,7 +51,8 @@ class Adapter:
         self.lock = threading.RLock()
         self.builds = BuildQueue(announce=print)
         self._builds_listed = 0
-        self.infotext: Infotext | None = None
+        self.reporter = Reporter()
+        self.decoding = Decoding(self.builds, self.reporter, self._end_job)
         self.servers: WeakKeyDictionary[torch.nn.Module, ModuleServer] = WeakKeyDictionary()
         """The servers of the loaded denoiser and VAE decoder, and of the ControlNets that have run."""
         self._layer_server: LayerServer | None = None
@@ -72,7 +64,6 @@ class Adapter:
         self.pass_seconds = 0.0
         """The time that the sampler's latest pass took."""
         self._is_enabled = False
-        self._is_tiled = False
         self._step_is_unreported = False
         self._bypass: Fallback | None = None
         """Why the steps of this pass do not reach our hook, if they do not."""
@@ -80,7 +71,6 @@ class Adapter:
         self._patch: Fallback | None = None
         """The refusal of the UNet's current call, which is reported once it is known what ran its layers."""
         self._hooks: list[RemovableHandle] = []
-        self._console = Console()
 
     def enable(self) -> None:
         self._is_enabled = True
@@ -109,10 +99,11 @@ class Adapter:
         with self.lock:
             if denoiser.step > 0:
                 self._report_a_step_that_passed_us()
-            if denoiser.step == 0 or self.infotext is None:
-                if self.infotext is None or not self.infotext.continues_in(denoiser.p):
-                    self.infotext = Infotext(denoiser.p, self.store)
-                self._begin_speed_modes(denoiser.p)
+            infotext = self.reporter.infotext
+            if denoiser.step == 0 or infotext is None:
+                if infotext is None or not infotext.continues_in(denoiser.p):
+                    infotext = self.reporter.infotext = Infotext(denoiser.p, self.store)
+                self._begin_speed_modes(denoiser.p, infotext)
                 self._bypass = self._patch = None
                 if not dropdown.is_switched_on():
                     self.release()
@@ -195,48 +186,23 @@ class Adapter:
                 return None
             if modes and is_denoiser:
                 if cache_error := cache_error or served.cache_error:
-                    self._report_uncached(Fallback.of(cache_error).reason)
+                    self.reporter.uncached(Fallback.of(cache_error).reason)
                 elif step and served.schedule is None:
-                    self._report_uncached("its engine failed its self-check, or measured too slow")
+                    self.reporter.uncached("its engine failed its self-check, or measured too slow")
                 if modes.unquantised:
-                    self._report_unquantised(modes.unquantised)
+                    self.reporter.unquantised(modes.unquantised)
             self._report(module, served)
             return served.outputs
 
     def decode(self, decoder: torch.nn.Module, latent: torch.Tensor) -> torch.Tensor | None:
         """Returns the engine's image, or None when PyTorch must run."""
-        component = component_of(decoder)
-        is_in_use = component is TINY_DECODER or decoder is self.webui.loaded_decoder()
+        is_in_use = component_of(decoder) is TINY_DECODER or decoder is self.webui.loaded_decoder()
         # During a pass it is a preview, perhaps on another thread, and the denoiser's engine has the room.
         if self.sampling or torch.is_grad_enabled() or not is_in_use:
             return None
         with self.lock:
-            if (server := self._active_server(decoder)) is None:
-                return None
-            exported, unreadable = self._exported_decoders()
-            outcome: Served | Fallback
-            if not (exported or automatic.is_on(self.store)):
-                hint = f" (engine {unreadable[0]} is unreadable)" if unreadable else ""
-                outcome = Fallback(f"no engine has been exported for it{hint}")
-            else:
-                built, outcome = self.builds.built, self._decode(server, latent)
-                if self.builds.built != built:
-                    exported, _ = self._exported_decoders()
-            if isinstance(outcome, Fallback):
-                self._console.tell_fallback(f"the {component.noun}", outcome)
-            with contextlib.suppress(EngineError):  # no engine is for a decoder that cannot be read
-                if self.infotext and exported and server.binding.model.architecture.key in exported:
-                    self.infotext.note_decoder(outcome)
-            return outcome.outputs[0] if isinstance(outcome, Served) else None
-
-    @contextlib.contextmanager
-    def decoding_in_tiles(self) -> Iterator[None]:
-        """A WebUI decodes in tiles when memory is short, and has reckoned their size for PyTorch."""
-        was_tiled, self._is_tiled = self._is_tiled, True
-        try:
-            yield
-        finally:
-            self._is_tiled = was_tiled
+            server = self._active_server(decoder)
+            return self.decoding.run(server, latent) if server else None
 
     @contextlib.contextmanager
     def by_layer(
@@ -251,11 +217,13 @@ class Adapter:
                 try:
                     served = stack.enter_context(self._layers_of(unet, check_options).serving(shape, patch))
                 except Fallback as fallback:
-                    self._console.tell_fallback("even the unpatched layers", fallback)
+                    self.reporter.console.tell_fallback("even the unpatched layers", fallback)
                     self._report(unet, Fallback(patch.reason))
             yield
-        if served and patch:
-            self._report_by_layer(unet, served if served.on_engine else Fallback(patch.reason))
+        if served and served.on_engine:
+            self.reporter.denoiser(served, self._modes)
+        elif served and patch:
+            self._report(unet, Fallback(patch.reason))
 
     def _patch_on(self, unet: torch.nn.Module) -> Fallback | None:
         """Takes the reason why a patch keeps this call from an engine for whole calls, if one does."""
@@ -284,31 +252,6 @@ class Adapter:
             may_refit=lambda: not self.webui.offloads_after_a_pass(),
             on_stage=_announce_cut,
         )
-
-    def _decode(self, server: ModuleServer, latent: torch.Tensor) -> Served | Fallback:
-        if self._is_tiled:
-            return Fallback("the WebUI decodes in tiles")
-        server.begin_job()
-        try:
-            return server.serve(lambda architecture: architecture.checked_call(latent))  # type: ignore[attr-defined]
-        except Fallback as fallback:
-            if isinstance(server.live, WebUITinyDecoder):  # The tab exports none for it.
-                if isinstance(fallback, NoRoute) and not automatic.is_on(self.store):
-                    return fallback.advising("switch automatic builds on to get one")
-                return Fallback.of(fallback)
-            return _naming_the_model(Fallback.of(fallback), DECODER.noun)
-        finally:
-            self._end_job(server)
-
-    def _exported_decoders(self) -> tuple[set[str], list[str]]:
-        """The keys of the decoders that have an engine, even a damaged one, and any unreadable ids."""
-        try:
-            entries = self.store.scan()
-        except EngineError:  # the denoiser's calls have reported it
-            return set(), []
-        known = {each.id: each.was if isinstance(each, Unreadable) else each for each in entries}
-        decoders = (each for each in known.values() if each and each.role is Role.VAE_DECODER)
-        return {each.recipe.architecture for each in decoders}, [x for x, each in known.items() if not each]
 
     def _active_server(self, module: torch.nn.Module) -> ModuleServer | None:
         """None if engines are off, if the call is a self-check's own, or if it runs layer by layer."""
@@ -358,66 +301,18 @@ class Adapter:
             and component_of(module) is UNET
         ):
             self._patch = Fallback.of(outcome)
-            return
-        if isinstance(outcome, Fallback) and not is_denoiser:
-            named = _naming_the_model(outcome, CONTROLNET.noun)
-            outcome = ControlNetFallback(named.reason, is_routine=named.is_routine)
-        if self.infotext is not None:
-            self.infotext.note(outcome)
-        if isinstance(outcome, Served) and outcome.substitution:
-            self._console.tell(
-                f"SD Engines runs engine {outcome.engine.id} in place of the chosen one, "
-                f"because {outcome.substitution}."
-            )
-        if isinstance(outcome, Fallback):
-            self._console.tell_fallback("the denoiser" if is_denoiser else "the ControlNet", outcome)
-            if is_denoiser:
-                self._report_no_speed_modes(NEEDS_AN_ENGINE)
+        elif is_denoiser:
+            self.reporter.denoiser(outcome, self._modes)
+        else:
+            self.reporter.controlnet(outcome)
 
-    def _report_by_layer(self, unet: torch.nn.Module, outcome: ServedByLayer | Fallback) -> None:
-        if isinstance(outcome, Fallback):
-            self._report(unet, outcome)
-            return
-        if self.infotext is not None:
-            self.infotext.note(outcome)
-        self._console.tell_by_layer("the denoiser", outcome)
-        self._report_no_speed_modes(NEEDS_THE_WHOLE_CALL)
-
-    def _report_no_speed_modes(self, reason: str) -> None:
-        if modes := self._modes:
-            if modes.chosen.step_cache_name != OFF:
-                self._report_uncached(reason)
-            if modes.unquantised or modes.precision:
-                self._report_unquantised(modes.unquantised or reason)
-
-    def _begin_speed_modes(self, job: Any) -> None:
-        assert self.infotext is not None
+    def _begin_speed_modes(self, job: Any, infotext: Infotext) -> None:
         self._modes = PassModes(job, self.store, self.quantised)
         is_on = dropdown.is_switched_on()
         if getattr(job, "is_hr_pass", False):
-            self.infotext.begin_hires_pass(modes_of(job).lossy_modes(self.store) if is_on else LossyModes())
+            infotext.begin_hires_pass(modes_of(job).lossy_modes(self.store) if is_on else LossyModes())
         if not is_on and self._modes.chosen.overrides_settings_with_a_lossy_mode:
             self._report(self.webui.loaded_unet(), Fallback(_SWITCHED_OFF))
-
-    def _report_unquantised(self, reason: str) -> None:
-        self._console.tell_unquantised(reason)
-        if self.infotext is not None:
-            self.infotext.note_unquantised(reason)
-
-    def _report_uncached(self, reason: str) -> None:
-        self._console.tell_uncached(reason)
-        if self.infotext is not None:
-            self.infotext.note_uncached(reason)
-
-
-def _naming_the_model(fallback: Fallback, noun: str) -> Fallback:
-    """Export Engine builds for the UNet unless it is told otherwise, so advice to export must say so."""
-    if not isinstance(fallback, NoRoute):
-        return fallback
-    advice = fallback.reason.partition("; ")[2] or "export one"
-    if "export" not in advice:
-        return fallback
-    return fallback.advising(f"{advice} (with Model set to {noun}, under Advanced)")
 
 
 def _announce_cut(stage: str) -> None:

@@ -46,6 +46,6 @@ def generate(adapter: Adapter, engine: Engine, mode: SpeedMode, prompt: str, see
             shared.total_tqdm.clear()
         if was_stopped:
             raise Cancelled
-        assert adapter.infotext is not None
-        adapter.infotext.report.require_engines_alone()
+        assert adapter.reporter.infotext is not None
+        adapter.reporter.infotext.report.require_engines_alone()
         return Sample((np.asarray(images[0].convert("RGB")) / 255).astype(np.float32), adapter.pass_seconds)

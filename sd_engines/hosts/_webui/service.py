@@ -149,7 +149,7 @@ class WebUIService:
         return f"SD Engines {VERSION} has loaded, with {runtimes}."
 
     def last_picture(self) -> str | None:
-        if (infotext := self._adapter.infotext) is None:
+        if (infotext := self._adapter.reporter.infotext) is None:
             return None
         if (summary := infotext.summary()) is None:
             return 'The last picture ran without an engine, as the "SD Unet" setting asked.'

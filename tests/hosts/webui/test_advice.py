@@ -183,4 +183,4 @@ def test_an_engine_that_fits_runs_in_place_of_the_chosen_one_and_says_so(change,
     assert job.extra_generation_params == {"Engine": fitting.id}
     assert re.search(f"Another engine than the chosen one ran, because .*{cause}", *job.comments)
     with pytest.raises(EngineError, match="nothing to compare"):
-        adapter.infotext.report.require_engines_alone()
+        adapter.reporter.infotext.report.require_engines_alone()
