@@ -68,13 +68,16 @@ def test_the_counter_sees_every_kind_of_read(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_controlnet", [False, True], ids=["plain", "ControlNet"])
-@pytest.mark.parametrize(("step_cache", "waits"), [("off", 1), ("balanced", 2)])
+@pytest.mark.parametrize(
+    ("step_cache", "has_controlnet", "waits"),
+    [("off", False, 1), ("off", True, 1), ("balanced", False, 2), ("balanced", True, 3)],
+)
 def test_a_pipelines_steps_after_the_first(step_cache, waits, has_controlnet, place, store):
     backend, device = place
     pipe, options = small.sd(), {}
     if has_controlnet:
         pipe = small.sd(diffusers.StableDiffusionControlNetPipeline, controlnet=models.controlnet())
+        pipe.scheduler = diffusers.EulerDiscreteScheduler(beta_end=0.001)  # or the residuals would soar
         options = {"image": small.picture()}
     expected = small.draw(pipe.to(device), num_inference_steps=STEPS, **options)
     sd_engines.accelerate(pipe, backend, store.root, step_cache=step_cache)

@@ -69,8 +69,8 @@ class ControlCache:
         """Raises nothing but `Fallback`. A deferred run takes `lock`, and gives `tell` its own fallback."""
         if not (self._expects_reuse(step) and server in self._histories):
             return self._run(server, make_call, step)
-        server.prepare()
         with server.errors_as_fallbacks():
+            server.prepare_without_waiting()
             call, history = server.unpatched_call(make_call), self._history(server, step)
             if not history or not (estimates := _estimates(history, call, step)):
                 return self._run(server, lambda _: call, step)

@@ -188,6 +188,14 @@ class ModuleServer:
                 live.check_devices([x for x in live.tensors() if not self._parking.holds(x)])
             self._needs_full_look = False
 
+    def prepare_without_waiting(self) -> None:
+        """Like `prepare`, but within a job on a GPU it looks only for the changes that the CPU can see."""
+        if self._may_look_meanwhile():
+            with contextlib.suppress(ModuleChanged):
+                self._look_for_changes()
+                return
+        self.prepare()
+
     def return_weights(self) -> None:
         """Brings back to the GPU the tensors that were parked to make room for an engine's copy of them."""
         if self._dispatcher:

@@ -132,6 +132,17 @@ def test_a_unet_that_leaves_its_engine_during_the_job_gets_true_residuals(layer,
     assert compare(pipe, **ONE, callback_on_step_end=patch) == ([0, 2, 3, 4, 5], [1])
 
 
+def test_new_weights_on_a_reused_step_make_it_run(compare):
+    pipe = controlled(models.controlnet())
+
+    def change(_pipe, index, _timestep, _tensors):
+        if index in (2, STEPS - 1):
+            pipe.controlnet.controlnet_down_blocks[0].weight.neg_()
+        return {}
+
+    assert compare(pipe, **ONE, callback_on_step_end=change) == ([0, 2, 3, 4], [1, 3, 5])
+
+
 def test_a_cut_that_keeps_deeper_blocks_fresh_gets_true_residuals(compare):
     schedule = ALTERNATE | {"blocks": ["middle_block"]}
     assert compare(controlled(models.controlnet()), schedule, **ONE) == (list(range(STEPS)), [1, 3, 5])
