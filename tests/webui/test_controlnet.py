@@ -114,15 +114,19 @@ def test_units_skip_the_steps_that_the_step_cache_reuses(webui):
     """SD 2's ControlNet has no engine at first, so PyTorch runs it whole at every step of the same jobs."""
     cache = {"sd_engines_step_cache": "custom", "sd_engines_schedule": '{"every": 2}'}
     first, second = (unit(model="canny_sd21", **x) for x in ({}, {"module": "none", "weight": 0.3}))
-    each = [first, second], [first | {"guidance_end": 0.45}, second]
+    before_step_3 = 0.3 if webui.server.host == "a1111" else 0.5
+    each = [first, second], [first | {"guidance_end": before_step_3}, second]
     requests = [job(SD2_V_PREDICTION, settings=cache, steps=6, **units(*x)) for x in each]
     webui.export(SD2_V_PREDICTION)
     expected = [webui.generate(request) for request in requests]
     assert all("no engine has been exported" in result.fallback for result in expected)
     webui.export(**CONTROLNET)
     results = [webui.generate(request) for request in requests]
-    for result, whole in zip(results, expected, strict=True):
-        print(result.counts, whole.counts, result.distance(whole))
+    # Both units run on steps 0, 2 and 4. Or both run on steps 0 and 2, and the second on steps 3 and 4.
+    for result, whole, computed in zip(results, expected, (3, 4), strict=True):
+        calls_in_a_step = result.counts["unet"] // 6
+        assert result.counts["controlnet"] == 6 * calls_in_a_step > 0
+        assert result.counts["cache computed"] == computed * calls_in_a_step
         assert (result.fallback, result.fields["Step cache"]) == (None, "custom")
         assert result.distance(whole) <= 1
     assert_all_differ(*results)

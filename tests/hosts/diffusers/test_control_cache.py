@@ -17,6 +17,7 @@ from tests.hosts.diffusers import small
 from tests.models.families.cases import sd3_controlnet
 from tests.models.unet import variants
 from tests.support import models, parts
+from tests.support.standins import gpu
 
 STEPS = 6
 ALTERNATE = {"every": 2}
@@ -159,6 +160,19 @@ def test_pytorch_takes_over_a_deferred_run_that_fails(compare, monkeypatch):
     monkeypatch.setattr(OrtRunner, "run", fail_on_step_1)
     assert compare(pipe, **ONE, control_guidance_start=0.1) == ([0], [3, 5])
     assert model_in(pipe.controlnet).report.reasons
+
+
+@pytest.mark.slow
+def test_on_a_gpu_a_deferred_run_comes_between_the_unets_stages(store, reused, monkeypatch):
+    gpu.install(monkeypatch)
+    pipe = sd_engines.accelerate(controlled(models.controlnet()), "trt", store.root, step_cache=ALTERNATE)
+    options = ONE | {"num_inference_steps": STEPS, "control_guidance_start": 0.5}
+    with on_pytorch(pipe):
+        expected = small.draw(pipe, **options)
+    reused.clear()
+    assert small.distance(small.draw(pipe, **options), expected) < TOLERANCE
+    assert [step for step, was_reused in reused if was_reused] == [1, 5]
+    assert model_in(pipe.controlnet).report.engines
 
 
 @pytest.mark.slow
