@@ -104,7 +104,7 @@ def test_two_units_of_one_model_skip_the_reused_steps(ends_at, host, unet, refer
 
 
 def test_units_of_one_model_keep_their_cached_residuals_apart(host, unet, reference, service):
-    host.opts.sd_engines_step_cache = "balanced"
+    host.opts.sd_engines_step_cache, host.opts.sd_engines_schedule = "custom", '{"every": 2}'
     for name in ("unet", "controlnet"):
         service.export(Request.parse(service.store, profile=SMALL, model=name), Progress())
     model, hints = host.load_controlnet(models.controlnet()), 9 * torch.randn(2, 2, 3, 64, 64)
