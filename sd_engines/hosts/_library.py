@@ -179,12 +179,13 @@ class UNet:
     def _run(
         self, dispatcher: Dispatcher, call: DenoiserCall, precision: Precision, step: Step | None
     ) -> torch.Tensor:
+        refusal = step.refusal if step else None
         choice = Choice(precision, prefer_faster=True, cut=self._cut)
-        outcome = self._on_demand.run(dispatcher, call, choice, step)
+        outcome = self._on_demand.run(dispatcher, call, choice, None if refusal else step)
         if isinstance(outcome, NoRoute):
             raise EngineError(f"No engine can run this call: {outcome.reason}.")
-        if outcome.cache_error:
-            self._console.tell(f"SD Engines goes on without the step cache. {outcome.cache_error}")
+        if error := refusal or outcome.cache_error:
+            self._console.tell(f"SD Engines goes on without the step cache. {error}")
         return outcome.noise
 
 

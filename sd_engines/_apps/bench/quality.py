@@ -91,7 +91,8 @@ def compare_modes(
         part = SubProgress(progress, len(results) / total, (len(results) + 1) / total, mode.title)
         if not results or results[-1].mode[1:] != mode[1:]:
             part.report(0, "Preparing the engine")
-            generate(mode._replace(steps=2), 0)  # Exporting and loading must not count towards an image.
+            # Exporting and loading must not count towards an image.
+            generate(mode._replace(steps=mode.schedule.fewest_steps if mode.schedule else 2), 0)
         images = []
         for index in range(count):
             part.report(index / count, "Generating")

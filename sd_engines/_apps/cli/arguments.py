@@ -163,6 +163,11 @@ def _bench(bench: argparse.ArgumentParser) -> None:
     quality.add_argument(
         "--quality", type=_count, metavar="N", help="generate N seeds with MODEL, or with the built-in model"
     )
+    quality.add_argument(
+        "--samplers",
+        action=argparse.BooleanOptionalAction,
+        help="also compare the caches with fewer steps under four samplers (default: for the built-in model)",
+    )
     quality.add_argument("--prompt", metavar="TEXT", help="the prompt for MODEL, here and with --picture")
     quality.add_argument("--config", metavar="DIR", help="as for generate, here and with --picture")
     quality.add_argument("--out", metavar="PATH", help="a folder, or a new .png file (default: here)")

@@ -41,6 +41,7 @@ def bench_command(
     step_cache: list[str],
     profile: bool,
     quality: int | None,
+    samplers: bool | None,
     prompt: str | None,
     config: str | None,
     out: str | None,
@@ -53,7 +54,7 @@ def bench_command(
     patch_names = _known_patches([*patch_names, *(PATCHES if patches else ())])
     needs_a_unet = bool(loras or controlnet or patch_names)
     if picture:
-        others = (frames, compile_mode, needs_a_unet, profile, quality, out, gpu_arch)
+        others = (frames, compile_mode, needs_a_unet, profile, quality, samplers, out, gpu_arch)
         if any(others) or (batch, tokens) != (2, 75):
             raise EngineError(
                 "--picture times one plain image from prompt to pixels.",
@@ -96,11 +97,11 @@ def bench_command(
         from .quality import quality_command
 
         return quality_command(
-            quality, model, config, prompt, size, out or ".", backend, precision, device, as_json
+            quality, samplers, model, config, prompt, size, out or ".", backend, precision, device, as_json
         )
-    if prompt or config or out:
+    if prompt or config or out or samplers:
         raise EngineError(
-            "--prompt, --config and --out go with --quality, and the first two with --picture.",
+            "--prompt, --config, --out and --samplers go with --quality, and the first two with --picture.",
             remedy="Add one of those, or leave them out.",
         )
     preset = Preset(CUSTOM, profile_for(*size or (512, 512), batch, frames, tokens))

@@ -6,8 +6,9 @@ import torch
 
 from ..._runtime.step_cache.schedule import OFF
 from .. import builtin_model
+from ..bench import samplers
 from ..bench.quality import USUAL_STEPS, ModeResult, contact_sheet
-from ..generate.comparison import compare_speed_modes
+from ..generate.comparison import compare_by_sampler, compare_speed_modes, require_samplers
 from ..generate.loading import silence_library_advice
 from ..generate.output import OutputWriter
 from ..generate.pipeline import AcceleratedPipeline, PipelineOptions
@@ -19,6 +20,7 @@ _COLUMNS = ("Mode", "Denoising", "Speed-up", "PSNR", "Follows the prompt")
 
 def quality_command(
     count: int,
+    by_sampler: bool | None,
     model: str | None,
     config: str | None,
     prompt: str | None,
@@ -36,9 +38,13 @@ def quality_command(
         request.check(options.source)
         writer, pipeline = OutputWriter(out, ".png", 1), AcceleratedPipeline(options)
         all_params = request.resolve(options.source, pipeline.pipe, count)
+        if by_sampler := options.source.is_built_in if by_sampler is None else by_sampler:
+            require_samplers(pipeline)
         with shown_progress() as progress:
             results = compare_speed_modes(pipeline, all_params, progress)
-    path = writer.write(contact_sheet(results), "speed-modes")
+        path = writer.write(contact_sheet(results), "speed-modes")
+        with shown_progress() as progress:
+            sampled = compare_by_sampler(pipeline, all_params, progress) if by_sampler else []
     known = {scene.prompt: scene for scene in builtin_model.SCENES} if options.source.is_built_in else {}
     scenes = [known[params.prompt] for params in all_params if params.prompt in known]
 
@@ -58,9 +64,8 @@ def quality_command(
             }
             for each in results
         ]
-        print_json(
-            {"model": options.source.name, "pictures": count, "modes": modes, "path": str(path.absolute())}
-        )
+        figures = {"modes": modes, "samplers": list(map(vars, sampled))}
+        print_json({"model": options.source.name, "pictures": count, **figures, "path": str(path.absolute())})
         return 0
     rows = (
         (
@@ -73,5 +78,8 @@ def quality_command(
         for each in results
     )
     print_table([_COLUMNS, *rows])
+    if sampled:
+        print("\nEach cache beside the plain steps that its time would buy on a full-size SD 1.5:")
+        print_table(samplers.table(sampled))
     print(f"\nSide by side: {path}")
     return 0

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import diffusers
 import numpy as np
 import torch
 
@@ -16,6 +17,7 @@ from ..._base.progress import Progress, SubProgress
 from ..._runtime.backends import open_backends
 from ..._runtime.step_cache.schedule import OFF
 from ..bench.quality import ModeResult, Sample, SpeedMode, compare_modes
+from ..bench.samplers import SAMPLERS, Sampler, SamplerResult, compare_samplers
 from .output import Output, Pixels
 from .pipeline import AcceleratedPipeline
 from .request import GenerationParams
@@ -114,20 +116,52 @@ def compare_speed_modes(
         quantised = Precision.INT8
 
     def sample(mode: SpeedMode, index: int) -> Sample:
-        step_cache = mode.schedule.name if mode.schedule else OFF
-        # A named back end runs whatever it measured.
-        pipeline.configure(
-            replace(
-                original, backend=backends[0].name, precision=mode.precision or floats, step_cache=step_cache
-            )
-        )
-        output = pipeline.generate(
-            replace(all_params[index], steps=mode.steps), SubProgress.at(progress, mode.title)
-        )
-        output.denoiser.require_engines_alone()
-        return Sample(output.pixels, pipeline.denoising_seconds)
+        in_mode = mode._replace(precision=mode.precision or floats)
+        pixels = _generate_in(in_mode, pipeline, all_params[index], SubProgress.at(progress, mode.title))
+        return Sample(pixels, pipeline.denoising_seconds)
 
     try:
         return compare_modes(sample, len(all_params), all_params[0].steps, quantised, progress)
     finally:
         pipeline.configure(original)
+
+
+def compare_by_sampler(
+    pipeline: AcceleratedPipeline, all_params: Sequence[GenerationParams], progress: Progress
+) -> list[SamplerResult]:
+    original, scheduler = pipeline.options, pipeline.pipe.scheduler
+    floats = None if original.precision and original.precision.is_quantised else original.precision
+
+    def sample(sampler: Sampler, guidance: float, mode: SpeedMode) -> list[Pixels]:
+        scheduler_class = getattr(diffusers, sampler.scheduler)
+        pipeline.pipe.scheduler = scheduler_class.from_config(scheduler.config, **sampler.settings)
+        in_mode, part = mode._replace(precision=floats), SubProgress.at(progress, sampler.title)
+        guided = (replace(params, guidance=guidance) for params in all_params)
+        return [_generate_in(in_mode, pipeline, params, part) for params in guided]
+
+    try:
+        return compare_samplers(sample, all_params[0].steps, progress)
+    finally:
+        pipeline.pipe.scheduler = scheduler
+        pipeline.configure(original)
+
+
+def require_samplers(pipeline: AcceleratedPipeline) -> None:
+    scheduler = pipeline.pipe.scheduler
+    if not {each.__name__ for each in scheduler.compatibles} >= {each.scheduler for each in SAMPLERS}:
+        raise EngineError(
+            f"The model's {type(scheduler).__name__} cannot be replaced by the samplers that are compared.",
+            remedy="Leave out --samplers.",
+        )
+
+
+def _generate_in(
+    mode: SpeedMode, pipeline: AcceleratedPipeline, params: GenerationParams, progress: Progress
+) -> Pixels:
+    """Names the back end, because a named one runs whatever its self-check measured."""
+    options, step_cache = pipeline.options, mode.schedule.name if mode.schedule else OFF
+    backend = open_backends(options.backend, options.device)[0].name
+    pipeline.configure(replace(options, backend=backend, precision=mode.precision, step_cache=step_cache))
+    output = pipeline.generate(replace(params, steps=mode.steps), progress)
+    output.denoiser.require_engines_alone()
+    return output.pixels

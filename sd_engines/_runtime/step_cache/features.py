@@ -1,7 +1,7 @@
 """The cache policies' contract, and the policy that follows a schedule.
 
-That policy reuses deep features as DeepCache does, and extrapolates them to first order as TaylorSeer does.
-It keeps them for each image and each guidance branch. Hosts join, split, reorder and repeat the rows of their
+That policy reuses deep features as DeepCache does, and forecasts them from the latest computed steps. It
+keeps them for each image and each guidance branch. Hosts join, split, reorder and repeat the rows of their
 calls without saying so. A row's branch is therefore recognised by a checksum of its conditioning, and its
 image by the cached latent with the highest cosine similarity.
 """
@@ -13,6 +13,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -21,6 +22,7 @@ from ..._base.precision import as_bits
 from ..._graphs.guidance import is_paired
 from ..._graphs.ports import Tensors
 from ..._models.denoiser import conditioning_in, row_timesteps
+from .forecasts import FORECASTS, Forecast
 
 if TYPE_CHECKING:
     from .schedule import Step
@@ -54,8 +56,6 @@ class _Row:
     timestep: float
     similarity: Mapping[int, float]
     """The cosine similarity between the latent and each cached latent of its size, by the entry's number."""
-    progress: Mapping[int, float]
-    """The distance that the latent has moved along each entry's `drift`."""
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,8 @@ class _Entry:
     row: _Row
     step: int
     values: Tensors
-    slopes: Tensors
-    """The values' finite differences over the timestep since the previous entry, if there was one."""
-    drift: torch.Tensor
-    """The change in the latent's direction since the previous entry, or zeros."""
-
-    def at(self, row: _Row) -> Tensors:
-        """Extrapolates the values, unless the latent has left its course, as under an ancestral sampler."""
-        if row.progress[self.number] <= 0:
-            return self.values
-        gap = row.timestep - self.row.timestep
-        return {name: torch.add(x, self.slopes[name], alpha=gap) for name, x in self.values.items()}
+    before: tuple[int, ...]
+    """The numbers of the same image's and branch's earlier entries, each from another timestep."""
 
 
 class FeatureCache:
@@ -83,7 +74,8 @@ class FeatureCache:
     _step: Step
     _rows: Sequence[_Row]
 
-    def __init__(self) -> None:
+    def __init__(self, forecast: Forecast = FORECASTS["linear"]) -> None:
+        self._forecast = forecast
         self._entries: list[_Entry] = []
         self._numbers = itertools.count()
 
@@ -95,15 +87,15 @@ class FeatureCache:
         conditioning = [
             _checksums(x.to(latent.device, non_blocking=latent.is_cuda)) for x in conditioning_in(inputs)
         ]
-        facts = _control_sizes(inputs), row_timesteps(inputs), *_compared(directions, entries), *conditioning
+        facts = _control_sizes(inputs), row_timesteps(inputs), _similarity(directions, entries), *conditioning
         paired, *columns = read_together(is_paired(inputs), *facts)
         numbers, rows = [each.number for each in entries], []
-        for direction, control, timestep, similarity, progress, *sums in zip(
+        for direction, control, timestep, similarity, *sums in zip(
             directions, *(column.tolist() for column in columns), strict=True
         ):
             branch = (latent.shape[1:], inputs["context"].shape[1], *sums)
-            by_entry = (dict(zip(numbers, each, strict=True)) for each in (similarity, progress))
-            rows.append(_Row(branch, direction, control, timestep, *by_entry))
+            by_entry = dict(zip(numbers, similarity, strict=True))
+            rows.append(_Row(branch, direction, control, timestep, by_entry))
         self._rows, self._step = rows, step
         return bool(paired)
 
@@ -112,22 +104,42 @@ class FeatureCache:
         if (since := step.last_computed) == step.number:
             return None
         found = [self._nearest(row, range(since, step.number + 1)) for row in rows]
-        values = [entry.at(row) for entry, row in zip(found, rows, strict=True) if entry]
-        if len(values) < len(rows):
+        if not all(found):
             return None
+        values = [self._forecast_from(entry, row) for entry, row in zip(found, rows, strict=True) if entry]
         return {name: torch.stack([each[name] for each in values]) for name in values[0]}
 
     def keep(self, features: Tensors) -> None:
         rows, step = self._rows, self._step
-        earlier = range(step._replace(number=step.last_computed - 1).last_computed, step.number)
-        self._entries = [entry for entry in self._entries if earlier.start <= entry.step <= step.number]
+        earlier = range(step.computed_before(1), step.number)
+        oldest = step.computed_before(self._forecast.points - 1)
+        self._entries = [entry for entry in self._entries if oldest <= entry.step <= step.number]
         for index, row in enumerate(rows):
             own = {name: x[index] for name, x in features.items()}
-            slopes, drift = {}, torch.zeros_like(row.direction)
-            if (before := self._nearest(row, earlier)) and (gap := row.timestep - before.row.timestep):
-                slopes = {name: (x - before.values[name]) / gap for name, x in own.items()}
-                drift = row.direction - before.row.direction
-            self._entries.append(_Entry(next(self._numbers), row, step.number, own, slopes, drift))
+            history = self._history(latest) if (latest := self._nearest(row, earlier)) else []
+            before = tuple(each.number for each in history if each.row.timestep != row.timestep)
+            self._entries.append(_Entry(next(self._numbers), row, step.number, own, before))
+
+    def _history(self, latest: _Entry) -> list[_Entry]:
+        """Returns the entries that a forecast reads, with the latest one last."""
+        earlier = (each for each in self._entries if each.number in latest.before)
+        return [*earlier, latest][-self._forecast.points :]
+
+    def _forecast_from(self, latest: _Entry, row: _Row) -> Tensors:
+        history, values = self._history(latest), latest.values
+        if len(history) == 1 or row.timestep == latest.row.timestep:
+            return values
+        rows = [*(each.row for each in history), row]
+        similarity = np.eye(len(rows))
+        for i, j in itertools.combinations(range(len(rows)), 2):
+            similarity[i, j] = similarity[j, i] = rows[j].similarity[history[i].number]
+        weights = self._forecast.weights(np.array([each.timestep for each in rows]), similarity)
+        for entry, weight in zip(history, weights.tolist(), strict=False):
+            values = {
+                name: torch.add(x, entry.values[name] - latest.values[name], alpha=weight)
+                for name, x in values.items()
+            }
+        return values
 
     def _nearest(self, row: _Row, steps: range) -> _Entry | None:
         """Finds the row's entry. One from a lower timestep predates added noise, and does not count."""
@@ -148,14 +160,12 @@ class FeatureCache:
         return entry if row.similarity[entry.number] >= least else None
 
 
-def _compared(directions: torch.Tensor, entries: Sequence[_Entry]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns `similarity` and `progress` as [rows, entries], without a GEMM, which could run in TF32."""
+def _similarity(directions: torch.Tensor, entries: Sequence[_Entry]) -> torch.Tensor:
+    """Returns the cosine similarities as [rows, entries], without a GEMM, which could run in TF32."""
     if not entries:
-        return directions[:, :0], directions[:, :0]
+        return directions[:, :0]
     earlier = torch.stack([each.row.direction for each in entries])
-    drifts = torch.stack([each.drift for each in entries])
-    similarity = torch.stack([(earlier * row).sum(1) for row in directions])
-    return similarity, torch.stack([((row - earlier) * drifts).sum(1) for row in directions])
+    return torch.stack([(earlier * row).sum(1) for row in directions])
 
 
 def _control_sizes(inputs: Tensors) -> torch.Tensor:

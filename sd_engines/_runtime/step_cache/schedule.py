@@ -1,25 +1,30 @@
 """A step cache's schedule, which says which blocks are cached and on which steps they are computed."""
 
 import fnmatch
+import functools
 import itertools
 import json
+import math
 import os
 import re
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ..._base.errors import EngineError, one_line
 from ..._models.loading.location import local_path
 from ..._store.engine import Cut
 from .features import CachePolicy, FeatureCache
+from .forecasts import FORECASTS
 
 Setting = str | os.PathLike[str] | Mapping[str, object]
 
 OFF = "off"
 CUSTOM = "custom"
 _LARGEST_FILE_BYTES = 100_000
+_FIRST_DISTANCE = 0.6
+"""The first distance between computed steps, as a share of their mean. An early error grows the most."""
 
 
 @dataclass(frozen=True)
@@ -31,18 +36,25 @@ class Schedule:
     first: int = 1
     last: int = 0
     also: tuple[int, ...] = ()
+    spacing: float | None = None
+    """In place of `every`, the mean distance between computed steps. They are closest at the start."""
+    forecast: str = "linear"
+    fewest_steps: int = 1
+    """A shorter job runs without the cache."""
     name: str = field(default=CUSTOM, compare=False)
 
     def computes(self, index: int, count: int) -> bool:
         """Whether every block runs on this step of a job. The first is number 0."""
         if index < self.first or index >= count - self.last or index in self.also:
             return True
+        if self.spacing:
+            return index in _spaced(count, self.spacing)
         *early, steady_from = itertools.accumulate(self.every, initial=self.first - 1)
         return index in early or (index >= steady_from and (index - steady_from) % self.every[-1] == 0)
 
     def new_policy(self) -> CachePolicy:
         """Makes the policy for one job. A subclass may return one that decides by the first stage."""
-        return FeatureCache()
+        return FeatureCache(FORECASTS[self.forecast])
 
     def to_json(self) -> str:
         """Returns the fields that differ from their defaults."""
@@ -73,12 +85,17 @@ class Schedule:
 
 
 BUILT_IN = {
-    each.name: each
-    for each in (
-        Schedule(every=(2,), last=1, name="balanced"),
-        Schedule(every=(2, 2, 2, 2, 2, 3), last=1, name="fast"),
-    )
+    name: Schedule(spacing=spacing, forecast="fitted", fewest_steps=12, name=name)
+    for name, spacing in (("balanced", 2), ("fast", 2.5))
 }
+VERSION = 2
+"""The version of the built-in schedules, which an infotext names."""
+VERSION_1 = {
+    "balanced": Schedule(every=(2,), last=1, name="balanced-v1"),
+    "fast": Schedule(every=(2, 2, 2, 2, 2, 3), last=1, name="fast-v1"),
+}
+"""What those names meant in an infotext without a version."""
+NAMED = BUILT_IN | {each.name: each for each in VERSION_1.values()}
 
 
 class JobCache:
@@ -114,6 +131,23 @@ class Step(NamedTuple):
         earlier = range(self.number, -1, -1)
         return next((index for index in earlier if self.schedule.computes(index, self.total)), 0)
 
+    def computed_before(self, count: int) -> int:
+        """Returns the computed step that lies this many computed steps before `last_computed`, or else 0."""
+        number = self.last_computed
+        for _ in range(count):
+            number = self._replace(number=number - 1).last_computed
+        return number
+
+    @property
+    def refusal(self) -> EngineError | None:
+        """Why the job must run without the cache, if it must."""
+        if self.total >= (fewest := self.schedule.fewest_steps):
+            return None
+        return EngineError(
+            f"The job has fewer than {fewest} steps, where taking fewer still gives a better image for the "
+            "time than a step cache does."
+        )
+
 
 def parse_schedule(setting: Setting) -> Schedule | None:
     """Takes a built-in name, or a schedule's fields as a mapping, as JSON, or in a file. None for "off"."""
@@ -121,8 +155,8 @@ def parse_schedule(setting: Setting) -> Schedule | None:
         return _from_fields(setting)
     if setting == OFF:
         return None
-    if isinstance(setting, str) and setting in BUILT_IN:
-        return BUILT_IN[setting]
+    if isinstance(setting, str) and setting in NAMED:
+        return NAMED[setting]
     if isinstance(setting, str) and setting.lstrip().startswith("{"):
         return from_json(setting)
     if isinstance(setting, str | os.PathLike) and os.path.isfile(path := local_path(setting)):
@@ -176,7 +210,24 @@ def _from_fields(data: Mapping[str, object]) -> Schedule:
     every = tuple(number("every", gap, 1) for gap in gaps)
     first, last = number("first", data.get("first", 1), 1), number("last", data.get("last", 0), 0)
     also = tuple(number("also", step, 0) for step in listed("also"))
-    return Schedule(tuple(map(str, listed("blocks"))), every, first, last, also)
+    spacing, forecast = data.get("spacing"), data.get("forecast", Schedule.forecast)
+    if spacing is not None and not (type(spacing) in (int, float) and 1 <= cast(float, spacing) < math.inf):
+        raise EngineError(f"The schedule has {spacing!r} for spacing.", remedy="Give a number from 1 up.")
+    if spacing and "every" in data:
+        raise EngineError("The schedule has both every and spacing.", remedy="Leave one of them out.")
+    if not isinstance(forecast, str) or forecast not in FORECASTS:
+        raise EngineError(f"There is no forecast {forecast!r}.", remedy=f"Use {' or '.join(FORECASTS)}.")
+    fewest = number("fewest_steps", data.get("fewest_steps", 1), 1)
+    blocks = tuple(map(str, listed("blocks")))
+    return Schedule(blocks, every, first, last, also, cast("float | None", spacing), forecast, fewest)
+
+
+@functools.lru_cache(maxsize=16)
+def _spaced(count: int, spacing: float) -> frozenset[int]:
+    """Returns steps from the first to the last, whose distances grow evenly and have about this mean."""
+    gaps = max(1, math.ceil((count - 1) / spacing))
+    shares = (index / gaps for index in range(gaps + 1))
+    return frozenset(round((count - 1) * x * (_FIRST_DISTANCE + (1 - _FIRST_DISTANCE) * x)) for x in shares)
 
 
 def _matching(pattern: str, blocks: Sequence[str]) -> set[str]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..._base.errors import EngineError, Fallback, on_one_line
 from ..._base.precision import Precision
 from ..._runtime.dispatch import Served
-from ..._runtime.step_cache.schedule import CUSTOM, OFF, Schedule
+from ..._runtime.step_cache.schedule import BUILT_IN, CUSTOM, OFF, VERSION, Schedule
 from ..._store.engine import Engine
 from .audit import IF_IDLE
 
@@ -21,6 +21,7 @@ ENGINE_FIELD = "Engine"
 STEP_CACHE_FIELD = "Step cache"
 HIRES_STEP_CACHE_FIELD = "Hires step cache"
 SCHEDULE_FIELD = "Step cache schedule"
+CACHE_VERSION_FIELD = "Step cache version"
 PRECISION_FIELD = "Engine precision"
 HIRES_PRECISION_FIELD = "Hires engine precision"
 _NO_CACHE_FIELD = "Step cache fallback"
@@ -29,6 +30,7 @@ MODE_FIELDS = (
     STEP_CACHE_FIELD,
     HIRES_STEP_CACHE_FIELD,
     SCHEDULE_FIELD,
+    CACHE_VERSION_FIELD,
     PRECISION_FIELD,
     HIRES_PRECISION_FIELD,
     _NO_CACHE_FIELD,
@@ -69,6 +71,8 @@ def mode_fields(first: LossyModes, hires: LossyModes | None = None) -> dict[str,
     for schedule in (hires.schedule, first.schedule):
         if schedule and schedule.name == CUSTOM:
             fields[SCHEDULE_FIELD] = schedule.to_json()
+        elif schedule and schedule.name in BUILT_IN:
+            fields[CACHE_VERSION_FIELD] = str(VERSION)
     return fields
 
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from modules import shared
 
 from ..._base.errors import EngineError
-from ..._runtime.step_cache.schedule import BUILT_IN, CUSTOM, OFF, Schedule, Step, from_json
+from ..._runtime.step_cache.schedule import BUILT_IN, CUSTOM, NAMED, OFF, Schedule, Step, from_json
 from ..._store.engine import Cut
 
 SETTING = "sd_engines_step_cache"
 NAMES = (OFF, *BUILT_IN, CUSTOM)
+JOB_NAMES = (OFF, *NAMED, CUSTOM)
+"""A job may also choose an earlier version of a schedule, as a pasted infotext does."""
 EXAMPLE_SCHEDULE = '{"every": 2, "first": 3}'
 SCHEDULE_SETTING = "sd_engines_schedule"
 _IN_SETTINGS = 'The setting "Custom schedule" under Settings, Engines'
@@ -38,7 +40,7 @@ def add_settings() -> None:
     schedule = shared.OptionInfo(
         EXAMPLE_SCHEDULE, "Custom schedule", onchange=check_schedule, section=section
     )
-    shared.opts.add_option(SCHEDULE_SETTING, schedule.info("JSON with blocks, every, first, last and also"))
+    shared.opts.add_option(SCHEDULE_SETTING, schedule.info("JSON, as docs/speed-modes.md describes it"))
 
 
 def name_in_settings() -> str:
@@ -52,10 +54,10 @@ def current_schedule() -> Schedule | None:
 
 def schedule_named(name: str, custom_json: str = "") -> Schedule | None:
     """Returns None for "off". A custom schedule that the job does not give comes from the settings."""
-    if name not in NAMES:
+    if name not in JOB_NAMES:
         raise EngineError(f"There is no step cache {name!r}.", remedy=f"Use one of {', '.join(NAMES)}.")
     if name != CUSTOM:
-        return BUILT_IN.get(name)
+        return NAMED.get(name)
     if custom_json:
         return _parsed(custom_json, _IN_THE_JOB)
     return _parsed(str(getattr(shared.opts, SCHEDULE_SETTING, "")), _IN_SETTINGS)

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.nn import functional
 
 import sd_engines
 from sd_engines import EngineError
@@ -79,6 +80,54 @@ def test_the_trend_stops_where_the_latent_leaves_its_own(unet):
         module(latents[2], TIMES[2], context)
     with deep_features(module, seen[0]):
         assert models.error(result, module(latents[3], TIMES[3], context).sample) < 1e-4
+
+
+@pytest.mark.parametrize("swing", [0.0, 0.1, 0.6], ids=["straight", "bent", "swinging"])
+def test_the_fitted_forecast_is_a_ridge_regression_on_the_last_four_latents(swing, folder, reused):
+    module, times = models.shared(), [900.0, 850.0, 780.0, 700.0, 650.0, 600.0]
+    schedule = {"first": 5, "every": 9, "forecast": "fitted"}
+    unet = sd_engines.load_unet(module.state_dict(), store=folder, step_cache=schedule)
+    torch.manual_seed(0)
+    (start, heading, across), context = torch.randn(3, 1, 4, 16, 16), torch.randn(1, 77, models.CONTEXT_WIDTH)
+    latents = torch.stack([start + 0.2 * n * heading + swing / 2 * (-1) ** n * across for n in range(6)])
+    result = [unet(latents[n], times[n], context, step=(n, 8)) for n in range(6)][-1]
+    assert reused == [(n, n == 5) for n in range(6)]
+
+    *earlier, latest, new = functional.normalize(latents[1:].flatten(1).double(), dim=1)
+    advance = 0.85 * torch.cosine_similarity(new - latest, latest - earlier[-1], 0).clamp(min=0)
+    spans = (torch.tensor(times[1:4]).double() - times[4]) / (times[5] - times[4])
+    prior = torch.tensor([0, 0, advance / spans[-1]]).double()
+    ridge, length = 0.2**0.5 * torch.cat([torch.eye(3), torch.ones(1, 3)]).double(), (new - latest).norm()
+    rows = torch.cat([(torch.stack(earlier) - latest).T / length, 3 * spans[None], ridge])
+    wanted = torch.cat([(new - latest) / length, 3 * advance[None], ridge @ prior])
+    weights = torch.linalg.lstsq(rows, wanted[:, None]).solution[:, 0].tolist()
+    with deep_features(module) as seen:
+        exact = [module(latents[n], times[n], context).sample for n in range(1, 6)][-1]
+    forecast = seen[3] + sum(weight * (x - seen[3]) for weight, x in zip(weights, seen, strict=False))
+    with deep_features(module, forecast):
+        expected = module(latents[5], times[5], context).sample
+    assert models.error(result, expected) < 1e-4 < 1e-2 < models.error(expected, exact)
+
+
+def test_a_latent_that_stands_still_gets_the_latest_features(folder):
+    (latents, context), module = job(), models.shared()
+    latents[:] = latents[0].clone()
+    unet = sd_engines.load_unet(module.state_dict(), store=folder, step_cache={"forecast": "fitted"})
+    result = [step(unet, number, latents, context) for number in range(4)][-1]
+    with deep_features(module) as seen:
+        module(latents[2], TIMES[2], context)
+    with deep_features(module, seen[0]):
+        assert models.error(result, module(latents[3], TIMES[3], context).sample) < 1e-4
+
+
+def test_a_short_job_runs_exactly_and_says_why(folder, reused, caplog):
+    (latents, context), module = job(), models.shared()
+    unet = sd_engines.load_unet(module.state_dict(), store=folder, step_cache="fast")
+    for number in range(4):
+        expected = module(latents[number], TIMES[number], context).sample
+        assert models.error(step(unet, number, latents, context), expected) < 1e-4
+    assert reused == []
+    assert caplog.text.count("fewer than") == 1
 
 
 def test_sd3_reuses_what_its_blocks_added_and_so_sees_the_new_latent(store, tmp_path, reused):

@@ -4,7 +4,7 @@ import pytest
 
 from sd_engines import EngineError
 from sd_engines._models.registry import ARCHITECTURES
-from sd_engines._runtime.step_cache.schedule import BUILT_IN, Schedule, parse_schedule
+from sd_engines._runtime.step_cache.schedule import BUILT_IN, Schedule, Step, parse_schedule
 
 SD15 = ARCHITECTURES["sd15"].blocks
 
@@ -12,8 +12,35 @@ SD15 = ARCHITECTURES["sd15"].blocks
 def test_steps_follow_the_rule():
     schedule = parse_schedule({"every": 3, "first": 2, "last": 1, "also": [5]})
     assert [step for step in range(12) if schedule.computes(step, 12)] == [0, 1, 4, 5, 7, 10, 11]
-    fast = [step for step in range(20) if BUILT_IN["fast"].computes(step, 20)]
-    assert fast == [0, 2, 4, 6, 8, 10, 13, 16, 19]
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("balanced", [0, 1, 3, 4, 6, 8, 10, 12, 14, 16, 19]),
+        ("fast", [0, 2, 3, 5, 8, 10, 13, 16, 19]),
+        ("balanced-v1", [*range(0, 20, 2), 19]),
+        ("fast-v1", [0, 2, 4, 6, 8, 10, 13, 16, 19]),
+    ],
+)
+def test_a_named_schedule_computes_these_of_20_steps(name, steps):
+    """Infotexts name these, so a change needs a new `VERSION`."""
+    schedule = parse_schedule(name)
+    assert [step for step in range(20) if schedule.computes(step, 20)] == steps
+    assert schedule.forecast == ("linear" if name.endswith("v1") else "fitted")
+    assert parse_schedule(schedule.to_json()) == schedule
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 30, 151])
+def test_spaced_steps_run_from_the_first_to_the_last(count):
+    steps = [step for step in range(count) if parse_schedule({"spacing": 3}).computes(step, count)]
+    assert (steps[0], steps[-1], len(steps)) == (0, count - 1, 1 + (count + 1) // 3)
+
+
+def test_a_schedule_that_a_release_saved_keeps_its_forecast_at_any_number_of_steps():
+    schedule = parse_schedule('{"every": [3], "first": 2}')
+    assert (schedule.forecast, Step(schedule, None, 0, 1).refusal) == ("linear", None)
+    assert schedule.to_json() == '{"every": [3], "first": 2}'
 
 
 @pytest.mark.parametrize(
@@ -48,6 +75,10 @@ def test_a_schedule_may_be_a_mapping_a_text_or_a_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
+        ({"spacing": 0.5}, "number from 1 up"),
+        ('{"spacing": NaN}', "number from 1 up"),
+        ({"spacing": 2, "every": 2}, "both every and spacing"),
+        ({"forecast": ["fitted"]}, "linear or fitted"),
         ("quick", "Use off, balanced, fast"),
         (None, "no step cache None"),
         ("{every: 2}", "not JSON"),
