@@ -9,8 +9,9 @@ import torch
 
 from ..._graphs.guidance import with_row_indices
 from ..._graphs.ports import Tensors, require_known
-from ..._models.call import Outputs
+from ..._models.call import Outputs, mapped
 from ..stages import Stage, Stages
+from .deferred import computed, estimates_of
 from .features import CachePolicy
 from .schedule import Step
 
@@ -35,7 +36,7 @@ class CutRunner(Stages):
             if self._cache is None or self._cache[0] is not step.job:
                 self._cache = step.job, step.schedule.new_policy()
             _, policy = self._cache
-        return self._run(with_row_indices(inputs, policy.begin_call(inputs, step)), policy)
+        return self._run(with_row_indices(inputs, policy.begin_call(estimates_of(inputs), step)), policy)
 
     def _forget(self) -> None:
         self._cache = None
@@ -49,7 +50,7 @@ class CutRunner(Stages):
             if index % 2 and recalled is not None:
                 tensors |= {name: _with_start(recalled[name], name, given, 1) for name in names}
                 continue
-            outputs = dict(zip(names, stage.run(given), strict=True))
+            outputs = dict(zip(names, stage.run(mapped(given, computed)), strict=True))
             tensors |= outputs
             if policy and index == 0:
                 recalled = policy.recall(outputs)
