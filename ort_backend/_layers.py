@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from .._base.precision import Precision
 from .._graphs.builder import Value
 from .._graphs.layers import Layers
+from .._graphs.weight_inputs import WeightInput
 from .._weights.lazy import Shape
 from ._upsampling import assemble
-from ._winograd import FEWEST_CHANNELS, plan_tiles, winograd_conv
-
-CONTRIB = "com.microsoft"
+from ._winograd import CONTRIB as CONTRIB
+from ._winograd import FEWEST_CHANNELS, Transforms, plan_tiles, winograd_conv
 
 _RUN_LENGTHS = range(128, 513)
 """The numbers of rows that stay in the CPU's cache, and repay packing the weight for each run."""
@@ -37,16 +37,35 @@ class FusedLayers(CommonLayers):
         self._tiles = plan_tiles(weight_shapes) if self._is_tuned else {}
 
     def linear(self, name: str, tokens: Value) -> Value:
-        """Multiplies in runs of rows, since the kernel reads all rows for each small block of the weight."""
-        graph, (channels, *rest) = self.graph, self._shapes[f"{name}.weight"]
-        if not self._is_tuned or min(channels, width := math.prod(rest)) < _NARROWEST_IN_RUNS:
+        if not self._goes_in_runs(name):
             return super().linear(name, tokens)
-        weight, *bias = self.parameters(name)
-        runs = self._in_runs(tokens, width)
-        product = graph.op(
-            "FusedMatMul", runs, self.reshape(weight, 1, 1, channels, width), transB=1, domain=CONTRIB
-        )
+        (weight, *bias), (channels, *rest) = self.parameters(name), self._shapes[f"{name}.weight"]
+        product = self._multiply_runs(self._in_runs(tokens, math.prod(rest)), weight, channels)
         return self.tokens(self.add(product, *bias) if bias else product, channels)
+
+    def geglu(self, name: str, tokens: Value) -> Value:
+        """Multiplies by each half of the weight apart, so that no pass is spent on splitting the product."""
+        if not self._goes_in_runs(name):
+            return super().geglu(name, tokens)
+        graph, (both, width) = self.graph, self._shapes[f"{name}.weight"]
+        runs, channels = self._in_runs(tokens, width), both // 2
+        halves = (WeightInput((f"{name}.weight",), half).name for half in ("first_rows", "last_rows"))
+        value, gate = (
+            self._multiply_runs(runs, graph.input(half, self.precision, (channels, width)), channels)
+            for half in halves
+        )
+        value_bias, gate_bias = graph.op_with_outputs(2, "Split", self.weight(f"{name}.bias"))
+        gate = graph.op("BiasGelu", gate, gate_bias, domain=CONTRIB)
+        return self.tokens(graph.op("Mul", self.add(value, value_bias), gate), channels)
+
+    def _goes_in_runs(self, name: str) -> bool:
+        """The kernel reads all rows for each small block of the weight, so runs of rows are quicker."""
+        channels, *rest = self._shapes[f"{name}.weight"]
+        return self._is_tuned and min(channels, math.prod(rest)) >= _NARROWEST_IN_RUNS
+
+    def _multiply_runs(self, runs: Value, weight: Value, channels: int) -> Value:
+        weight = self.reshape(weight, 1, 1, channels, -1)
+        return self.graph.op("FusedMatMul", runs, weight, transB=1, domain=CONTRIB)
 
     def upsample(self, name: str, image: Value, like: Value, crops_first: bool) -> Value:
         if not self._is_tuned or self._shapes[f"{name}.weight"][0] < FEWEST_CHANNELS:
@@ -74,11 +93,20 @@ class FusedLayers(CommonLayers):
         tile = self._tiles.get(f"{name}.weight")
         if tile is None or stride != 1 or not is_padded:
             return super().conv(name, image, stride, is_padded)
+        return self._winograd(name, image, Transforms.for_tile(tile), self.image_size(image))
+
+    def double_and_conv(self, name: str, image: Value) -> Value:
+        if f"{name}.weight" not in self._tiles or self.axis_order != "NCHW":
+            return super().double_and_conv(name, image)
+        size = self.graph.op("Mul", self.image_size(image), self.graph.ints(2))
+        return self._winograd(name, image, Transforms.for_doubling(), size)
+
+    def _winograd(self, name: str, image: Value, transforms: Transforms, size: Value) -> Value:
         weight, *bias = self.parameters(name)
         channels, in_channels, *_ = self._shapes[f"{name}.weight"]
         wrapped, pads = self.padded_for(name, image)
-        tiled = winograd_conv(self.graph, wrapped, weight, channels, in_channels, tile, pads)
-        result = self.crop(tiled, like=image)
+        tiled = winograd_conv(self.graph, wrapped, weight, channels, in_channels, transforms, pads)
+        result = self.crop_to(tiled, size)
         return self.add(result, self.reshape(bias[0], -1, 1, 1)) if bias else result
 
     def attention(self, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:

@@ -208,6 +208,9 @@ class Layers:
         nearest = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
         return self.graph.op("Resize", image, "", scales, **nearest)
 
+    def double_and_conv(self, name: str, image: Value) -> Value:
+        return self.conv(name, self.double(image))
+
     def upsample(self, name: str, image: Value, like: Value, crops_first: bool) -> Value:
         """Doubles and convolves. A nearest resize to 2n - 1 pixels is doubling without the last one."""
         if crops_first:

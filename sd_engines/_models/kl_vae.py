@@ -129,7 +129,7 @@ class KLHalf(VaeHalf):
                 case "attention":
                     x = self._attention(nn, layer, x)
                 case "up":
-                    x = nn.conv(layer.name, nn.double(x))
+                    x = nn.double_and_conv(layer.name, x)
                 case "down":
                     x = nn.conv(layer.name, nn.pad_far_sides(x), stride=2, is_padded=False)
         return nn.conv("conv_out", nn.group_norm_silu("conv_norm_out", x, self.groups, _EPS))

@@ -83,3 +83,13 @@ def test_upsampling_wraps_at_the_edge_that_its_order_gives(crops_first, kind, ax
         doubled = functional.interpolate(x, scale_factor=2)
         expected = layer.on_pytorch(doubled[..., :height, :width] if crops_first else doubled)
         assert models.error(layer(x, (height, width)), expected[..., :height, :width]) < 1e-5
+
+
+def test_a_decoders_doubling_wraps_too(kind, axes):
+    layer = Convolution(kind, axes, lambda nn, x, _: nn.double_and_conv("c", x))
+    assert ("Resize" not in layer.operators) == (kind == "cpu")
+    for size in SIZES:
+        x = whole_numbers(2, CHANNELS, *size)
+        assert (
+            models.error(layer(x, size), layer.on_pytorch(functional.interpolate(x, scale_factor=2))) < 1e-5
+        )
