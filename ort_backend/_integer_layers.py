@@ -47,14 +47,13 @@ class IntegerLayers(FusedLayers):
 
     def conv(self, name: str, image: Value, stride: int = 1, is_padded: bool = True) -> Value:
         """Convolves by im2col and a GEMM, since the runtime's integer convolution would round its result."""
+        if self.shape(f"{name}.weight")[-1] == 1:
+            return self.project(name, image)
         if not self.is_quantised(name):
             return self.image_from(
                 "NCHW", self._planar.conv(name, self.image_as("NCHW", image), stride, is_padded)
             )
-        rounded = self._round(name, image)
-        return self._product(
-            name, self._patches(name, rounded, stride) if self.shape(f"{name}.weight")[-1] == 3 else rounded
-        )
+        return self._product(name, self._patches(name, self._round(name, image), stride))
 
     def linear(self, name: str, tokens: Value) -> Value:
         if not self.is_quantised(name):

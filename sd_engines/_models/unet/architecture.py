@@ -70,7 +70,11 @@ class UNetArchitecture(Denoiser):
     """Whether PyTorch computes a term of the time embedding: a UNet's class, or a ControlNet Union's task."""
 
     is_launch_bound = True
-    never_quantised = ("input_blocks.0.0", "out.2", "*emb*", "*.attn2.to_[kv]")
+    never_quantised = (
+        *("input_blocks.0.0", "out.2", "*emb*", "*.attn2.to_[kv]"),
+        # These do a twelfth of SD 1.5's work, and their rounding would be half of its squared error.
+        *("*.skip_connection", "*.proj_in", "*.proj_out"),
+    )
 
     def layer_names(self, theirs: Collection[str]) -> Mapping[str, str]:
         names = checkpoint_names([f"{name}.weight" for name in theirs])

@@ -74,6 +74,7 @@ def test_a_unet_computes_the_rounded_model(family, store, tmp_path, rounded, eng
     layers = [name for name in weights if name.endswith(".input_scale")]
     assert operators(engine).count("MatMulIntegerToFloat") >= len(layers) > 30
     assert not [name for name in layers if "emb" in name or name.startswith(("out.", "input_blocks.0."))]
+    assert not [name for name in layers if "skip_connection" in name or ".proj_" in name]
     for result, (_, exact) in zip(found, cases, strict=True):
         assert 1e-3 < rms(result, exact) < ROUGH
 
@@ -81,7 +82,11 @@ def test_a_unet_computes_the_rounded_model(family, store, tmp_path, rounded, eng
 def test_each_kind_of_layer_matches_the_rounding_by_hand(store, rounded, monkeypatch):
     """One layer at a time, since a value that rounds the other way changes all later ones."""
     candidates = calibration._candidates
-    for layer in ("1.0.in_layers.2", "2.0.op", "1.1.proj_in", "1.1.transformer_blocks.0.ff.net.0.proj"):
+    for layer in (
+        "1.0.in_layers.2",
+        "2.0.op",
+        *(f"1.1.transformer_blocks.0.ff.net.{x}" for x in ("0.proj", 2)),
+    ):
         name, module = f"input_blocks.{layer}", models.build()
         monkeypatch.setattr(calibration, "_candidates", lambda *x, name=name: {name: candidates(*x)[name]})
         unet = sd_engines.load_unet(models.build().state_dict(), store=store.root / layer, precision="int8")
