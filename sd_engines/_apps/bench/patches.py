@@ -36,11 +36,10 @@ class _Pipeline:
     @torch.no_grad()
     def __call__(self, steps: int = 1) -> list[torch.Tensor]:
         call, dtype = self.call, self.unet.dtype
-        conditions = dict(self.conditions)
-        if call.y is not None:  # It joins the pooled text with the embedded sizes, which `y` holds already.
-            conditions |= {"text_embeds": call.y.to(dtype), "time_ids": call.y[:, :0]}
         arguments = call.latent.to(dtype), call.timesteps, call.context.to(dtype)
-        return [self.unet(*arguments, added_cond_kwargs=conditions).sample for _ in range(steps)][-1:]
+        labels = None if call.y is None else call.y.to(dtype)
+        step = partial(self.unet, *arguments, class_labels=labels, added_cond_kwargs=self.conditions)
+        return [step().sample for _ in range(steps)][-1:]
 
 
 def _ip_adapter(pipe: _Pipeline) -> None:
@@ -133,7 +132,8 @@ def measure_patches(loaded: LoadedEngine, names: Sequence[str], progress: Progre
         return pipe
 
     pairs = {patch: (pipeline(patch), pipeline(patch)) for patch in (None, *names)}
-    errors, speedups = {}, {patch: list[float]() for patch in pairs}
+    errors = {}
+    speedups, plain_speedups = ({patch: list[float]() for patch in names} for _ in range(2))
     try:
         for patch, (eager, served) in pairs.items():
             progress.report(1, f"Exporting for {patch or 'the plain UNet'}")
@@ -144,10 +144,15 @@ def measure_patches(loaded: LoadedEngine, names: Sequence[str], progress: Progre
                 raise EngineError(f"With {patch or 'no patch'}, the UNet {report.summary()}.")
         for number in range(harness.rounds):
             progress.report(1, f"Timing the patches, round {number + 1} of {harness.rounds}")
-            for patch, pair in pairs.items():
-                theirs, ours = (timed(partial(each, harness.steps), device)[1] for each in pair)
-                speedups[patch].append(theirs / ours)
+            for patch in names:
+                # The times that are nearly equal stand side by side, so a drifting machine moves both.
+                plain, patched = pairs[None], pairs[patch]
+                turn = (plain[0], patched[0], patched[1], plain[1])
+                order = reversed(turn) if number % 2 else turn
+                seconds = {each: timed(partial(each, harness.steps), device)[1] for each in order}
+                for results, (eager, served) in ((speedups, patched), (plain_speedups, plain)):
+                    results[patch].append(seconds[eager] / seconds[served])
     finally:
         for _, served in pairs.values():
             restore(served)
-    return [PatchedStep(patch, errors[patch], speedups[patch], speedups[None]) for patch in names]
+    return [PatchedStep(patch, errors[patch], speedups[patch], plain_speedups[patch]) for patch in names]
