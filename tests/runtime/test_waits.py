@@ -22,6 +22,7 @@ from tests.support.reads import device_reads
 from tests.support.standins import gpu as standin
 
 STEPS = 5
+FITTED = '{"forecast": "fitted"}'
 FP32 = Choice(Precision.FP32)
 
 
@@ -70,7 +71,7 @@ def test_the_counter_sees_every_kind_of_read(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("step_cache", "has_controlnet", "waits"),
-    [("off", False, 1), ("off", True, 1), ("balanced", False, 2), ("balanced", True, 3)],
+    [("off", False, 1), ("off", True, 1), (FITTED, False, 2), (FITTED, True, 3)],
 )
 def test_a_pipelines_steps_after_the_first(step_cache, waits, has_controlnet, place, store):
     backend, device = place

@@ -14,12 +14,13 @@ from tests.webui.result import Result, fields_of
 
 pytestmark = pytest.mark.webui
 
-STEPS = 4
+STEPS, CACHED_STEPS = 4, 18
+FAST = {"Step cache": "fast", "Step cache version": "2"}
 MAY_BUILD = {"sd_engines_build_automatically": True}
 
 
-def modes(*arguments, **fields):
-    return job(steps=STEPS, **script("SD Engines", *arguments), **fields)
+def modes(*arguments, steps=STEPS, **fields):
+    return job(steps=steps, **script("SD Engines", *arguments), **fields)
 
 
 def lossy_fields(fields):
@@ -92,14 +93,16 @@ def test_a_refiner_gets_its_int8_engine_in_the_middle_of_the_job(int8, webui):
 
 
 def test_the_hires_pass_has_its_own_modes_and_the_infotext_brings_them_back(int8, webui):
-    result = webui.generate(modes("off", "exact", "balanced", "int8", **hires(1.5, denoising_strength=1.0)))
+    second_pass = hires(1.5, denoising_strength=1.0) | {"hr_second_pass_steps": CACHED_STEPS}
+    result = webui.generate(modes("off", "exact", "balanced", "int8", **second_pass))
     assert lossy_fields(result.fields) == {
         "Step cache": "off",
         "Hires step cache": "balanced",
+        "Step cache version": "2",
         "Engine precision": "exact",
         "Hires engine precision": "int8",
     }
-    assert result.counts["cache reused"] + result.counts["cache computed"] == STEPS
+    assert result.counts["cache reused"] + result.counts["cache computed"] == CACHED_STEPS
     # The API cannot read the hires pass's "Use same sampler" and its like from an infotext.
     same = {"hr_sampler_name": "Euler", "hr_scheduler": "Automatic", "hr_checkpoint_name": None}
     with settings(webui, sd_unet=ALWAYS):
@@ -125,8 +128,23 @@ def test_an_infotext_of_an_earlier_release_draws_its_int8_image(int8, webui):
 
 
 def test_override_settings_outrank_an_infotext(int8, webui):
-    result = redrawn(webui, int8.infotext, override_settings={"sd_engines_step_cache": "fast"})
-    assert lossy_fields(result.fields) == {"Step cache": "fast", "Engine precision": "int8"}
+    overriding = {"override_settings": {"sd_engines_step_cache": "fast"}, "steps": CACHED_STEPS}
+    result = redrawn(webui, int8.infotext, **overriding)
+    assert lossy_fields(result.fields) == FAST | {"Engine precision": "int8"}
+
+
+def test_an_infotext_of_an_earlier_release_draws_its_cached_image(int8, webui):
+    result = webui.generate(modes("custom", "int8", None, None, {"every": 2, "last": 1}))
+    fields = ", ".join(each for each in result.infotext.split(", ") if not each.startswith("Step cache"))
+    with settings(webui, sd_unet=ALWAYS):
+        again = redrawn(webui, f"{fields}, Step cache: balanced")
+    assert (again.fields["Step cache"], again.distance(result)) == ("balanced-v1", 0)
+
+
+def test_a_short_job_runs_without_the_cache_and_says_why(webui, module_engine):
+    result = webui.generate(modes("fast"))
+    assert list(lossy_fields(result.fields)) == ["Step cache fallback"]
+    assert_same(result, webui.reference(job(steps=STEPS)))
 
 
 def test_the_restore_button_gets_no_mode_that_did_not_run(int8, webui):
@@ -138,11 +156,11 @@ def test_the_restore_button_gets_no_mode_that_did_not_run(int8, webui):
 
 def test_the_axes(int8, webui):
     axes = {"[Engines] Step cache": ["off", "fast"], "[Engines] Precision": ["exact", "int8"]}
-    cells = webui.plot(job(settings={"sd_unet": ALWAYS}, steps=STEPS), axes | {"Nothing": [""]})
-    fast, quantised = {"Step cache": "fast"}, {"Engine precision": "int8"}
-    assert [lossy_fields(each.fields) for each in cells] == [{}, fast, quantised, fast | quantised]
-    assert_same(cells[0], webui.reference(job(steps=STEPS)))
-    assert cells[2].distance(int8) == 0
+    cells = webui.plot(job(settings={"sd_unet": ALWAYS}, steps=CACHED_STEPS), axes | {"Nothing": [""]})
+    quantised = {"Engine precision": "int8"}
+    assert [lossy_fields(each.fields) for each in cells] == [{}, FAST, quantised, FAST | quantised]
+    assert_same(cells[0], webui.reference(job(steps=CACHED_STEPS)))
+    assert cells[2].distance(webui.generate(modes("off", "int8", steps=CACHED_STEPS))) == 0
     assert min(cells[1].distance(cells[0]), cells[3].distance(cells[2])) > TOLERANCE
 
 
@@ -176,8 +194,8 @@ class Txt2Img:
 
 
 def test_paste_and_restore_in_a_browser(int8, webui):
-    exact = webui.generate(job(steps=STEPS))
-    lossy = webui.generate(modes("balanced", "int8"))
+    exact = webui.generate(job(steps=CACHED_STEPS))
+    lossy = webui.generate(modes("balanced", "int8", steps=CACHED_STEPS))
     webui.load(SD1)
     with settings(webui, sd_unet=ALWAYS, sd_engines_step_cache="fast"), open_page(webui.server.url) as page:
         tab = Txt2Img(page)
@@ -192,7 +210,7 @@ def test_paste_and_restore_in_a_browser(int8, webui):
         tab.choose("step_cache", "from settings")
         tab.choose("precision", "int8")
         chosen = tab.generate()
-        assert lossy_fields(chosen.fields) == {"Step cache": "fast", "Engine precision": "int8"}
+        assert lossy_fields(chosen.fields) == FAST | {"Engine precision": "int8"}
         assert lossy_fields(saved_parameters(webui)) == lossy_fields(chosen.fields)
 
         webui.set_options(sd_engines_step_cache="off")

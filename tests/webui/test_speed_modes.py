@@ -48,9 +48,9 @@ def test_with_no_step_reused_the_picture_is_the_webuis(webui, module_engine):
 )
 def test_a_reused_block_shows_in_the_picture(settings, webui, module_engine):
     """Otherwise a block that is stale by mistake would pass the other tests."""
-    result = webui.generate(job(settings=settings, steps=8))
+    result = webui.generate(job(settings=settings, steps=18))
     assert result.counts["cache reused"]
-    assert result.distance(webui.reference(job(steps=8))) > 2 * TOLERANCE
+    assert result.distance(webui.reference(job(steps=18))) > 2 * TOLERANCE
 
 
 def test_split_guidance_calls_give_the_same_picture(webui, module_engine, only_on):

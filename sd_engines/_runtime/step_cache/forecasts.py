@@ -58,8 +58,8 @@ def _fitted(timesteps: _Array, similarity: _Array) -> _Array:
 
 def _moves(similarity: _Array) -> _Array:
     """Returns the inner products of the other latents' differences from the latest computed one."""
-    with_latest = similarity[-2]
-    products = similarity - with_latest - with_latest[:, None] + 1
+    with_latest: _Array = similarity[-2]
+    products: _Array = similarity - with_latest - with_latest[:, None] + 1
     others = [*range(len(products) - 2), -1]
     return products[np.ix_(others, others)]
 

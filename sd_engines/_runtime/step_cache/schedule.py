@@ -85,7 +85,7 @@ class Schedule:
 
 
 BUILT_IN = {
-    name: Schedule(spacing=spacing, forecast="fitted", fewest_steps=12, name=name)
+    name: Schedule(spacing=spacing, forecast="fitted", fewest_steps=18, name=name)
     for name, spacing in (("balanced", 2), ("fast", 2.5))
 }
 VERSION = 2

@@ -150,6 +150,8 @@ class ModuleServer:
         self, make_call: MakeCall, schedule: Schedule | None = None, step: Step | None = None
     ) -> Served:
         """Raises nothing but `Fallback`. With a `schedule`, the call uses the step cache if it can."""
+        if step and (refusal := step.refusal):
+            return self.serve(make_call)._replace(cache_error=refusal)
         served = self._serve(make_call, schedule, step)
         if self._patches:
             self._patches.after_engine()

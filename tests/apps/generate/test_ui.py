@@ -67,6 +67,7 @@ def test_a_user_generates_downloads_exports_and_deletes(folder, store, engine_ru
         tab.wait_for("job", "PyTorch runs with no step cache")
         assert tab.part("result").locator("img").count() == 2
         tab.choose("job_back_end", "ONNX Runtime")
+        tab.part("steps").locator("input").fill("18")
         tab.part("generate").click()
         tab.wait_for("result", "Step cache: fast")
 

@@ -86,7 +86,7 @@ def test_a_controlnet_and_its_transformer_run_on_engines(name, accelerate, draw_
     assert options_by_family(store) == sorted([("SD3.5", ("control",)), (family, ())])
 
 
-@pytest.mark.parametrize("mode", [{"step_cache": "balanced"}, {"precision": "int8"}], ids=["cache", "int8"])
+@pytest.mark.parametrize("mode", [{"step_cache": {"last": 1}}, {"precision": "int8"}], ids=["cache", "int8"])
 @pytest.mark.parametrize("patch", ["control", "skip-layers"])
 def test_the_speed_modes_keep_the_patch(patch, mode, accelerate, warned, store, monkeypatch):
     """The image is far nearer to PyTorch's with the patch than to that without it."""

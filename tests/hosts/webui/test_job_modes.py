@@ -18,6 +18,7 @@ from tests.support.engines import SMALL
 
 SETTINGS, SAME = "from settings", "same as first pass"
 INT8 = {"Engine precision": "int8"}
+VERSION = {"Step cache version": "2"}
 
 
 def ours(name):
@@ -61,7 +62,7 @@ def sample(host, reference):
         job.is_hr_pass = is_hires
         (latent, _, context, y), _ = models.example(reference)
         calls = [(latent + 0.1 * step, torch.full([2], 900.0 - 100 * step), context, y) for step in range(4)]
-        _, results = host.sample(calls, job=job, total=4)
+        _, results = host.sample(calls, job=job, total=20)
         return models.error(results[1], reference(*calls[1][:3]).sample)
 
     return sample
@@ -80,12 +81,23 @@ def paste(host, adapter):
 def test_a_jobs_step_cache_outranks_the_setting_and_ends_with_the_job(export, start, sample, host):
     export(step_cache="fast")
     assert sample(job := start("Fast")) > 1e-3
-    assert lossy(job) == {"Step cache": "fast"}
+    assert lossy(job) == {"Step cache": "fast"} | VERSION
     assert sample(start()) < 1e-4
-    host.opts.sd_engines_step_cache = "balanced"
+    host.opts.sd_engines_step_cache = "fast"
     assert sample(job := start("off")) < 1e-4
     assert lossy(job) == {}
     assert sample(start(None, None)) > 1e-3
+
+
+def test_an_earlier_releases_infotext_runs_its_own_schedule(export, start, sample, paste, reused):
+    export(step_cache="fast")
+    fields = {"Step cache": "balanced"}
+    for _ in range(2):
+        reused.clear()
+        sample(job := start(*paste(fields)))
+        fields = job.extra_generation_params
+        assert lossy(job) == {"Step cache": "balanced-v1"}
+        assert reused == [(0, False), (1, True), (2, False), (3, True)]
 
 
 def test_a_job_that_an_extension_starts_inside_the_users_takes_its_modes(export, start, sample, host):
@@ -100,7 +112,7 @@ def test_a_job_that_an_extension_starts_inside_the_users_takes_its_modes(export,
 def test_the_hires_pass_has_its_own_step_cache(first, hires, export, start, sample, paste):
     export(step_cache="fast")
     job = start(first, SETTINGS, hires, enable_hr=True)
-    expected = {"Step cache": first, "Hires step cache": hires}
+    expected = {"Step cache": first, "Hires step cache": hires} | VERSION
     assert job.extra_generation_params == expected  # the restore button's
     for _ in range(2):
         errors = sample(job), sample(job, is_hires=True)
@@ -236,7 +248,7 @@ def test_the_saved_parameters_name_the_step_cache_of_the_settings(start, host):
 def test_a_requests_override_settings_outrank_its_infotext(start, host):
     host.opts.sd_engines_step_cache = "balanced"
     job = start("fast", override_settings={"sd_engines_step_cache": "balanced"})
-    assert job.extra_generation_params == {"Step cache": "balanced"}
+    assert job.extra_generation_params == {"Step cache": "balanced"} | VERSION
 
 
 @pytest.mark.parametrize(
@@ -244,6 +256,11 @@ def test_a_requests_override_settings_outrank_its_infotext(start, host):
     [
         ({}, [SETTINGS, SETTINGS, SAME, SAME, "", ""]),
         ({"Step cache": "custom", "Step cache schedule": "{}"}, ["custom", SETTINGS, SAME, SAME, "{}", ""]),
+        ({"Step cache": "fast"} | VERSION, ["fast", SETTINGS, SAME, SAME, "", ""]),
+        (
+            {"Step cache": "balanced", "Hires step cache": "fast"},
+            ["balanced-v1", SETTINGS, "fast-v1", SAME, "", ""],
+        ),
         ({"Engine": "0123456789ab"} | INT8, [SETTINGS, "int8", SAME, SAME, "", "0123456789ab"]),
         (
             {"Step cache": "TeaCache", "Engine precision": "fp16", "Hires step cache": "?", "Engine": "../x"},

@@ -80,7 +80,7 @@ class Session:
 
         self.fields["jobs"] += 1
         with contextlib.suppress(Interrupted):
-            job, _ = self._host.sample(calls(), total=5)
+            job, _ = self._host.sample(calls(), total=20)
             self.fields.update(job.extra_generation_params.keys())
 
 
@@ -94,6 +94,7 @@ def test_memory_stays_flat_over_200_mixed_generations(host, service):
             early = census()
     late = census()
 
-    assert session.fields == {"jobs": 200, "Engine": 130, "Engine fallback": 40, "Step cache": 10}
+    cached = {"Step cache": 10, "Step cache version": 10}
+    assert session.fields == {"jobs": 200, "Engine": 130, "Engine fallback": 40} | cached
     assert (early["sessions"] > 0, early["ModuleServer"]) == (True, 1)
     assert late - early == {}

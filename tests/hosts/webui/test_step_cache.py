@@ -23,12 +23,12 @@ def export(adapter, unet, service):
 def generate(host, reference):
     """The infotext's fields, and the error of the second step, which a cache reuses."""
 
-    def generate(job=None, steps=6):
+    def generate(job=None, steps=6, total=20):
         (latent, _, context, y), _ = models.example(reference)
         calls = [
             (latent + 0.1 * step, torch.full([2], 900.0 - 100 * step), context, y) for step in range(steps)
         ]
-        job, results = host.sample(calls, job=job, total=steps)
+        job, results = host.sample(calls, job=job, total=total)
         return job.extra_generation_params, models.error(results[1], reference(*calls[1][:3]).sample)
 
     return generate
@@ -37,14 +37,14 @@ def generate(host, reference):
 @pytest.mark.slow
 def test_the_first_job_cuts_a_twin_of_the_users_engine(export, generate, host, service, reused):
     plain = export()
-    host.opts.sd_engines_step_cache = "balanced"
+    host.opts.sd_engines_step_cache = "fast"
     for setting in ("Engines (always)", plain.label):
         host.opts.sd_unet = setting
         reused.clear()
         fields, error = generate()
         (twin,) = (engine for engine in service.store.engines() if engine.id != plain.id)
-        assert fields == {"Engine": twin.id, "Step cache": "balanced"}
-        assert reused == [(0, False), (1, True), (2, False), (3, True), (4, False), (5, False)]
+        assert fields == {"Engine": twin.id, "Step cache": "fast", "Step cache version": "2"}
+        assert reused == [(0, False), (1, True), (2, False), (3, False), (4, True), (5, False)]
         assert error > 1e-3
     host.opts.sd_engines_step_cache = "off"
     fields, error = generate()
@@ -72,6 +72,15 @@ def test_a_second_pass_starts_afresh(export, generate, host, reused):
     generate(job, steps=3)
     assert reused == [(0, False), (1, True), (2, True)] * 2
     assert (fields["Step cache"], fields["Step cache schedule"]) == ("custom", '{"every": [9]}')
+
+
+def test_a_short_job_runs_exactly_and_says_why(export, generate, host, reused):
+    host.opts.sd_engines_step_cache = "fast"
+    engine = export()
+    fields, error = generate(total=8)
+    assert (fields.pop("Engine"), error < 1e-4, reused) == (engine.id, True, [])
+    assert list(fields) == ["Step cache fallback"]
+    assert "fewer than 18 steps" in fields["Step cache fallback"]
 
 
 def test_a_wrong_schedule_costs_no_picture(export, generate, host):
