@@ -13,11 +13,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._base.precision import Precision
-from .._graphs.builder import ELEMENT_TYPES, INDEX_TYPE, Value
+from .._graphs.builder import CONTRIB, ELEMENT_TYPES, INDEX_TYPE, Value
 from .._graphs.weight_inputs import WeightInput
 from .._runtime.binding import MOST_COPIED
 from .._weights.lazy import Shape
-from ._layers import CONTRIB, CommonLayers
+from ._layers import CommonLayers
 
 _GEGLU_WIDTHS = (2560, 5120, 6144, 10240, 12288)
 _GROUP_WIDTHS = range(2, 513, 2)

@@ -12,13 +12,12 @@ import torch
 from .._base.device import free_bytes, require_room
 from .._base.precision import Precision
 from .._graphs.baking import with_constants
-from .._graphs.builder import GraphBuilder
+from .._graphs.builder import CONTRIB, GraphBuilder
 from .._graphs.device_weights import DeviceWeights
 from .._graphs.ports import Ports, Tensors
 from .._weights.lazy import Weights
 from ._filters import Filters, beside_placeholder, split_filters
 from ._integer_layers import INTEGER_PRODUCT
-from ._layers import CONTRIB
 from ._migration import migrated
 from ._providers import Provider, open_probe, runtime_errors
 

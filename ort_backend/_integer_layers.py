@@ -9,11 +9,11 @@ import math
 from collections.abc import Callable, Mapping
 
 from .._base.precision import Precision
-from .._graphs.builder import Value
+from .._graphs.builder import CONTRIB, Value
 from .._graphs.layers import Layers
 from .._graphs.weight_inputs import Form, WeightInput
 from .._weights.lazy import Shape
-from ._layers import CONTRIB, FusedLayers
+from ._layers import FusedLayers
 from ._upsampling import assemble
 from ._winograd import FEWEST_CHANNELS
 

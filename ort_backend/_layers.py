@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping
 
 from .._base.precision import Precision
-from .._graphs.builder import Value
+from .._graphs.builder import CONTRIB, Value
 from .._graphs.layers import Layers
 from .._graphs.weight_inputs import WeightInput
 from .._weights.lazy import Shape
 from ._upsampling import assemble
-from ._winograd import CONTRIB as CONTRIB
 from ._winograd import FEWEST_CHANNELS, Transforms, plan_tiles, winograd_conv
 
 _RUN_LENGTHS = range(128, 513)

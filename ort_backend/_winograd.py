@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._graphs.builder import GraphBuilder, Value
+from .._graphs.builder import CONTRIB, GraphBuilder, Value
 from .._weights.lazy import Shape
-
-CONTRIB = "com.microsoft"
 
 # With the point at infinity, tile + 2 of them. Of the simple choices, these give the lowest rounding error.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}

@@ -33,6 +33,9 @@ ELEMENT_TYPES = {
 }
 INDEX_TYPE = 6
 
+CONTRIB = "com.microsoft"
+"""The domain of the operators that ONNX Runtime adds to the standard."""
+
 _OPTIONAL_INPUTS = "optional_inputs"
 """The key of the metadata entry in which a graph lists its optional inputs, one on each line."""
 

@@ -135,7 +135,7 @@ def _candidates(engines: Sequence[Engine], demand: Demand) -> list[Engine] | NoR
         if not (chosen := [engine for engine in engines if engine.id == demand.engine_id]):
             return NoRoute(f"the chosen engine {demand.engine_id} is gone or damaged; choose Automatic")
         twin = replace(chosen[0].recipe, cut=demand.cut, options=demand.options, graph_version=GRAPH_VERSION)
-        needs_twin = demand.cut or demand.options != chosen[0].recipe.options
+        needs_twin = demand.cut not in ((), chosen[0].recipe.cut) or twin.options != chosen[0].recipe.options
         engines = chosen + [engine for engine in engines if needs_twin and engine.recipe == twin]
         if engines[0].recipe.architecture != demand.architecture.key:
             return NoRoute(

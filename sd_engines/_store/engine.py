@@ -21,7 +21,7 @@ Cut = tuple[int, ...]
 
 FORMAT = 5
 ID_LENGTH = 12
-GRAPH_VERSION = 5
+GRAPH_VERSION = 6
 
 SINCE_FORMAT_2 = ("target", "refit", "fingerprint")
 

@@ -157,6 +157,7 @@ def test_a_denoiser_on_pytorch_is_never_timed_as_an_engine(bench, monkeypatch):
     ("flags", "message"),
     [
         (("--controlnet",), "one plain image"),
+        (("--steps", "4", "--step-cache", "fast"), "Give --steps 18 or more"),
         (("--batch", "4"), "one plain image"),
         (("--layout", "vae-decoder"), "no whole pipeline"),
         (("--contenders", "ort,compile"), "does not time the contender 'compile'"),

@@ -11,7 +11,7 @@ from sd_engines._base.profiles import CallShape, Profile, Range
 from sd_engines._models.architecture import Upsampling
 from sd_engines._models.unet.layouts import LAYOUTS
 from sd_engines._runtime.router import Demand, NoRoute, Route, route
-from sd_engines._store.engine import Check, Engine, Recipe
+from sd_engines._store.engine import GRAPH_VERSION, Check, Engine, Recipe
 
 SD15, SDXL = LAYOUTS["sd15"].architecture(), LAYOUTS["sdxl"].architecture()
 PRESETS = {preset.name: preset.profile for preset in BUILT_IN}
@@ -121,6 +121,13 @@ def test_the_far_corner_of_default_runs_in_pieces_below_two_to_the_31():
 )
 def test_a_refusal_says_what_to_do(engines, shape, reason):
     assert reason in route(engines, DEMAND, shape).reason
+
+
+def test_a_chosen_engine_gives_way_to_a_newer_graph_only_if_it_lacks_the_cut():
+    whole, cut, newer = engine(), engine(cut=(1, 24)), engine(cut=(1, 24), graph_version=GRAPH_VERSION)
+    for chosen, expected in ((cut, cut), (whole, newer)):
+        demand = replace(DEMAND, engine_id=chosen.id, cut=(1, 24))
+        assert route([whole, cut, newer], demand, AT_512).engine == expected
 
 
 def test_a_chosen_engine_is_used_or_explained():

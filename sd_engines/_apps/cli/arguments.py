@@ -146,7 +146,7 @@ def _bench(bench: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="also time this one of the patches; may be repeated",
+        help="also time only this patch: IP-Adapter, FreeU, tiling or PAG; may be repeated",
     )
     bench.add_argument("--tokens", type=_count, default=75, metavar="N", help="of the prompt (default: 75)")
     bench.add_argument(

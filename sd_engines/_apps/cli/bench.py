@@ -127,7 +127,7 @@ def bench_command(
         )
     if needs_a_unet and not isinstance(architecture, UNetArchitecture):
         raise EngineError(
-            f"--loras, --controlnet and --patches are for UNets, not {architecture.family}.",
+            f"--loras, --controlnet, --patches and --patch are for UNets, not {architecture.family}.",
             remedy="Leave them out.",
         )
     if schedules and not all(schedule.cut(architecture.blocks) for schedule in schedules):
@@ -141,7 +141,7 @@ def bench_command(
         raise EngineError(f"{architecture.family} makes no video.", remedy="Leave out --frames.")
     if needs_a_unet and chosen and all(x.weights in (None, WeightMode.BAKED) for x in chosen):
         raise EngineError(
-            "--loras, --controlnet and --patches need an engine that is not baked.",
+            "--loras, --controlnet, --patches and --patch need an engine that is not baked.",
             remedy="Add one, such as ort.",
         )
 

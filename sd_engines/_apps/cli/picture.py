@@ -66,6 +66,12 @@ def picture_command(
     prompt = random_pipeline.PROMPT if model is None else prompt or _PROMPT
     size, steps = size or (512, 512), steps or STEPS_IN_AN_IMAGE
     GenerationRequest(prompt, size=size, steps=steps).check(source)
+    for schedule in filter(None, map(parse_schedule, caches)):
+        if steps < schedule.fewest_steps:
+            raise EngineError(
+                f'The step cache "{schedule.name}" stays off in a job of {steps} steps.',
+                remedy=f"Give --steps {schedule.fewest_steps} or more.",
+            )
     params = GenerationParams(prompt, "", *size, steps, _GUIDANCE, 0, None, None, None, None)
 
     source.download()

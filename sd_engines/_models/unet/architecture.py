@@ -72,7 +72,7 @@ class UNetArchitecture(Denoiser):
     is_launch_bound = True
     never_quantised = (
         *("input_blocks.0.0", "out.2", "*emb*", "*.attn2.to_[kv]"),
-        # These do a twelfth of SD 1.5's work, and their rounding would be half of its squared error.
+        # These do under a tenth of SD 1.5's work, and their rounding would be half of its squared error.
         *("*.skip_connection", "*.proj_in", "*.proj_out"),
     )
 

@@ -144,8 +144,8 @@ class Step(NamedTuple):
         if self.total >= (fewest := self.schedule.fewest_steps):
             return None
         return EngineError(
-            f"The job has fewer than {fewest} steps, where taking fewer still gives a better image for the "
-            "time than a step cache does."
+            f'The pass counts {self.total} steps, and "{self.schedule.name}" is for {fewest} or more.',
+            remedy="To save time in so short a pass, take fewer steps.",
         )
 
 
@@ -227,7 +227,8 @@ def _spaced(count: int, spacing: float) -> frozenset[int]:
     """Returns steps from the first to the last, whose distances grow evenly and have about this mean."""
     gaps = max(1, math.ceil((count - 1) / spacing))
     shares = (index / gaps for index in range(gaps + 1))
-    return frozenset(round((count - 1) * x * (_FIRST_DISTANCE + (1 - _FIRST_DISTANCE) * x)) for x in shares)
+    places = ((count - 1) * x * (_FIRST_DISTANCE + (1 - _FIRST_DISTANCE) * x) for x in shares)
+    return frozenset(max(index, round(place)) for index, place in enumerate(places))
 
 
 def _matching(pattern: str, blocks: Sequence[str]) -> set[str]:

@@ -67,6 +67,8 @@ class ControlCache:
         tell: Callable[[Fallback], None],
     ) -> Served:
         """Raises nothing but `Fallback`. A deferred run takes `lock`, and gives `tell` its own fallback."""
+        if step.refusal:
+            return server.serve(make_call)
         if not (self._expects_reuse(step) and server in self._histories):
             return self._run(server, make_call, step)
         with server.errors_as_fallbacks():
@@ -84,6 +86,7 @@ class ControlCache:
                     return self._run(server, lambda _: kept, step).outputs[len(fresh) :]
                 except Fallback as fallback:
                     tell(fallback)
+                with server.errors_as_fallbacks():  # or the denoiser's engine would be blamed
                     return server.run_on_pytorch(kept)[len(fresh) :]
 
         if self._tape.has_been_read:

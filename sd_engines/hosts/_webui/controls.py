@@ -39,7 +39,7 @@ class SpeedModeControls(scripts.Script):  # type: ignore[misc]
             with gr.Row():
                 cache = radio(
                     "Step cache",
-                    [FROM_SETTINGS, *step_cache.JOB_NAMES],
+                    [FROM_SETTINGS, *step_cache.NAMES],
                     "Reuses the UNet's inner blocks on some steps. The image changes a little.",
                 )
                 precision = radio(
@@ -48,7 +48,7 @@ class SpeedModeControls(scripts.Script):  # type: ignore[misc]
                     "The first int8 or fp8 image of a checkpoint and its LoRAs waits for an engine's export.",
                 )
             with gr.Row(visible=not is_img2img):
-                hires_cache = radio("Hires step cache", [SAME, *step_cache.JOB_NAMES])
+                hires_cache = radio("Hires step cache", [SAME, *step_cache.NAMES])
                 hires_precision = radio("Hires precision", [SAME, *PRECISIONS])
             schedule = gr.Textbox(
                 "",

@@ -42,11 +42,11 @@ def pasted_values(infotext: Mapping[str, Any], store: Store) -> dict[str, str]:
         precision = str(next(filter(None, quantised), report.EXACT))
     if report.CACHE_VERSION_FIELD not in infotext:
         cache, hires_cache = (VERSION_1[x].name if x in VERSION_1 else x for x in (cache, hires_cache))
-    if cache == OFF or cache not in step_cache.JOB_NAMES:
+    if cache == OFF or cache not in step_cache.NAMES:
         cache = FROM_SETTINGS if step_cache.name_in_settings() == OFF else OFF
     if precision == report.EXACT or precision not in PRECISIONS:
         precision = report.EXACT if precision_in_settings(store) else FROM_SETTINGS
-    hires_cache = hires_cache if hires_cache in step_cache.JOB_NAMES else SAME
+    hires_cache = hires_cache if hires_cache in step_cache.NAMES else SAME
     hires_precision = hires_precision if hires_precision in PRECISIONS else SAME
     values = cache, precision, hires_cache, hires_precision, schedule, ids
     skipped = getattr(shared.opts, "infotext_skip_pasting", ())

@@ -7,13 +7,11 @@ from dataclasses import dataclass, field
 from modules import shared
 
 from ..._base.errors import EngineError
-from ..._runtime.step_cache.schedule import BUILT_IN, CUSTOM, NAMED, OFF, Schedule, Step, from_json
+from ..._runtime.step_cache.schedule import CUSTOM, NAMED, OFF, Schedule, Step, from_json
 from ..._store.engine import Cut
 
 SETTING = "sd_engines_step_cache"
-NAMES = (OFF, *BUILT_IN, CUSTOM)
-JOB_NAMES = (OFF, *NAMED, CUSTOM)
-"""A job may also choose an earlier version of a schedule, as a pasted infotext does."""
+NAMES = (OFF, *NAMED, CUSTOM)
 EXAMPLE_SCHEDULE = '{"every": 2, "first": 3}'
 SCHEDULE_SETTING = "sd_engines_schedule"
 _IN_SETTINGS = 'The setting "Custom schedule" under Settings, Engines'
@@ -54,7 +52,7 @@ def current_schedule() -> Schedule | None:
 
 def schedule_named(name: str, custom_json: str = "") -> Schedule | None:
     """Returns None for "off". A custom schedule that the job does not give comes from the settings."""
-    if name not in JOB_NAMES:
+    if name not in NAMES:
         raise EngineError(f"There is no step cache {name!r}.", remedy=f"Use one of {', '.join(NAMES)}.")
     if name != CUSTOM:
         return NAMED.get(name)
@@ -89,7 +87,7 @@ def _invalid(source: str, error: EngineError) -> EngineError:
 
 
 def steps_taken(sampler: object, steps: int) -> int:
-    """DDIM and its kin stop one short, and in img2img two. Taking two too few only computes one step more."""
+    """DDIM and its kin stop one short, and in img2img two. Steps beyond the count are computed."""
     return steps - 2 if type(sampler).__name__ == "CompVisSampler" else steps
 
 

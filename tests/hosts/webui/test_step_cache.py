@@ -80,7 +80,7 @@ def test_a_short_job_runs_exactly_and_says_why(export, generate, host, reused):
     fields, error = generate(total=8)
     assert (fields.pop("Engine"), error < 1e-4, reused) == (engine.id, True, [])
     assert list(fields) == ["Step cache fallback"]
-    assert "fewer than 18 steps" in fields["Step cache fallback"]
+    assert '8 steps, and "fast" is for 18 or more' in fields["Step cache fallback"]
 
 
 def test_a_wrong_schedule_costs_no_picture(export, generate, host):

@@ -127,7 +127,7 @@ def test_a_short_job_runs_exactly_and_says_why(folder, reused, caplog):
         expected = module(latents[number], TIMES[number], context).sample
         assert models.error(step(unet, number, latents, context), expected) < 1e-4
     assert reused == []
-    assert caplog.text.count("fewer than") == 1
+    assert caplog.text.count("is for 18 or more") == 1
 
 
 def test_sd3_reuses_what_its_blocks_added_and_so_sees_the_new_latent(store, tmp_path, reused):

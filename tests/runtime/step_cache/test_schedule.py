@@ -37,6 +37,11 @@ def test_spaced_steps_run_from_the_first_to_the_last(count):
     assert (steps[0], steps[-1], len(steps)) == (0, count - 1, 1 + (count + 1) // 3)
 
 
+@pytest.mark.parametrize(("spacing", "computed"), [(1, 20), (1.2, 17), (1.5, 14)])
+def test_a_close_spacing_loses_no_step_to_rounding(spacing, computed):
+    assert sum(parse_schedule({"spacing": spacing}).computes(step, 20) for step in range(20)) == computed
+
+
 def test_a_schedule_that_a_release_saved_keeps_its_forecast_at_any_number_of_steps():
     schedule = parse_schedule('{"every": [3], "first": 2}')
     assert (schedule.forecast, Step(schedule, None, 0, 1).refusal) == ("linear", None)
