@@ -13,7 +13,7 @@ from tests.support.engines import SMALL, bind
 KINDS = {
     "shared": {},
     "baked": {"weights": "baked"},
-    "cut": {"step_cache": "balanced"},
+    "cut": {"step_cache": {"every": 2, "last": 1}},
     "int8": {"precision": "int8"},
 }
 _ROUNDING_ERROR = 0.2
