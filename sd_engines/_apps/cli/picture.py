@@ -26,6 +26,7 @@ from ..bench.random_pipeline import PIPELINE_LAYOUTS
 from ..bench.result import Hardware
 from ..bench.sd_cpp import StableDiffusionCpp
 from ..generate.loading import load_pipeline, silence_library_advice
+from ..generate.pipeline import sampler_name
 from ..generate.request import GenerationParams, GenerationRequest
 from ..generate.source import PipelineSource
 from ..terminal import print_json, print_table, shown_progress
@@ -95,7 +96,7 @@ def picture_command(
             generators.append(StableDiffusionCpp(pipe, source.file, folder))
         measured, skipped = measure_pictures(generators, params, rounds or _ROUNDS, progress)
 
-    sampler = type(pipe.scheduler).__name__.removesuffix("Scheduler").removesuffix("Discrete")
+    sampler = sampler_name(pipe)
     eager_precision = str(floats or (Precision.FP32 if dtype == torch.float32 else Precision.FP16))
     hardware = Hardware.of(torch_device)
     report = PictureReport(source.name, hardware, eager_precision, sampler, params, measured, skipped)

@@ -122,7 +122,7 @@ class AcceleratedPipeline:
         self._console.progress = progress
         with progress.enclosing():
             pixels = self.run(self.pipe, params, progress)
-        sampler = type(self.pipe.scheduler).__name__.removesuffix("Scheduler").removesuffix("Discrete")
+        sampler = sampler_name(self.pipe)
         ran = {role: report for role, report in reports.items() if report.infotext()}
         return Output(params, pixels, self.options.source.name, sampler, self.options.loras, ran)
 
@@ -155,6 +155,10 @@ class AcceleratedPipeline:
             str(options.precision or "auto"),
             options.step_cache,
         )
+
+
+def sampler_name(pipe: Any) -> str:
+    return type(pipe.scheduler).__name__.removesuffix("Scheduler").removesuffix("Discrete")
 
 
 def call_pipeline(
