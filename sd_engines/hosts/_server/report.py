@@ -161,12 +161,15 @@ class Report:
             reasons.append(outcome.reason)
         return is_new
 
-    def infotext(self) -> dict[str, str]:
+    def fallbacks(self) -> list[str]:
+        """Every reason why PyTorch ran. One that holds for only a part of the model names that part."""
         parts = (*self.parts, *(PartOnPytorch("the ControlNet", each) for each in self._controlnets_own()))
-        reasons = [*self.reasons, *(f"for {name} alone, {reason}" for name, reason in parts)]
+        return [*self.reasons, *(f"for {name} alone, {reason}" for name, reason in parts)]
+
+    def infotext(self) -> dict[str, str]:
         fields = {
             self.field_names[0]: ", ".join(self.engines),
-            self.field_names[1]: "; ".join(reasons),
+            self.field_names[1]: "; ".join(self.fallbacks()),
             **mode_fields(self.modes, self.hires_modes),
             _NO_CACHE_FIELD: self.uncached,
             _NO_PRECISION_FIELD: self.unquantised,
@@ -236,6 +239,13 @@ class Report:
         if self.unquantised:
             lost.append(f" without the chosen precision, because {self.unquantised}")
         return phrase + ("," if phrase and lost else "") + ", and".join(lost)
+
+
+def status_json(denoiser: Report | None, vae: Report | None = None) -> dict[str, list[str]]:
+    """The answer of `GET /sd-engines/v1/status` in every host. `denoiser` is None before the first job."""
+    denoiser, vae = denoiser or Report(), vae or Report()
+    fallbacks = [*denoiser.fallbacks(), *(f"for the VAE alone, {reason}" for reason in vae.fallbacks())]
+    return {"engines": [*denoiser.engines, *vae.engines], "fallbacks": list(map(on_one_line, fallbacks))}
 
 
 class Console:

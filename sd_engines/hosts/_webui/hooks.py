@@ -39,7 +39,7 @@ def register_callbacks(adapter: Adapter) -> None:
     script_callbacks.on_ui_settings(step_cache.add_settings)
     script_callbacks.on_ui_settings(lambda: automatic.add_setting(adapter.builds))
     script_callbacks.on_ui_tabs(lambda: _tabs(service))
-    script_callbacks.on_app_started(lambda _demo, app: _add_routes(app, service))
+    script_callbacks.on_app_started(lambda _demo, app: _add_routes(app, adapter, service))
     script_callbacks.on_app_started(lambda _demo, _app: print(service.greeting()))
 
 
@@ -150,10 +150,11 @@ def _tabs(service: WebUIService) -> list[tuple[object, str, str]]:
     return [(build_tab(service, builds=service.builds), "Engines", "sd_engines")]
 
 
-def _add_routes(app: FastAPI, service: WebUIService) -> None:
+def _add_routes(app: FastAPI, adapter: Adapter, service: WebUIService) -> None:
     """Adds our routes only if the WebUI's own API is on, and behind the same authentication."""
     if shared.cmd_opts.api or shared.cmd_opts.nowebui:
         theirs: Any = next(route for route in app.routes if getattr(route, "path", "") == "/sdapi/v1/txt2img")
         router = make_router(service, theirs.dependencies)
         add_build_routes(router, service.builds)
+        router.add_api_route("/status", adapter.reporter.status, methods=["GET"])
         app.include_router(router)

@@ -18,7 +18,7 @@ class Infotext:
     def __init__(self, job: Any, store: Store) -> None:
         self._store = store
         self.report = Report()
-        self._decoder_report = Report(("VAE engine", "VAE engine fallback"))
+        self.decoder_report = Report(("VAE engine", "VAE engine fallback"))
         self._job = weakref.ref(job)
         self._iteration = job.iteration
         self._has_first_pass = not getattr(job, "is_hr_pass", False)
@@ -49,22 +49,22 @@ class Infotext:
             self._write()
 
     def note_decoder(self, outcome: Served | Fallback) -> None:
-        if self._decoder_report.add(outcome):
+        if self.decoder_report.add(outcome):
             self._write()
 
     def summary(self) -> str | None:
         """Says what ran, without the first subject and the last full stop. None if engines are off."""
         if not (self.report.engines or self.report.reasons):
             return None
-        decoder = f". Its VAE {self._decoder_report.summary()}" if self._decoder_report.infotext() else ""
+        decoder = f". Its VAE {self.decoder_report.summary()}" if self.decoder_report.infotext() else ""
         return on_one_line(with_engine_names(self.report.summary() + decoder, self._store))
 
     def _write(self) -> None:
         if (job := self._job()) is None:
             return
-        for name in (*self.report.field_names, *self._decoder_report.field_names, *MODE_FIELDS):
+        for name in (*self.report.field_names, *self.decoder_report.field_names, *MODE_FIELDS):
             job.extra_generation_params.pop(name, None)
-        for report in (self.report, self._decoder_report):
+        for report in (self.report, self.decoder_report):
             job.extra_generation_params.update(report.infotext())
         for note in [note for note in job.comments if note.startswith(_NOTE_PREFIX)]:
             del job.comments[note]

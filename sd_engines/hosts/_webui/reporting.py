@@ -4,7 +4,14 @@ from ..._base.errors import Fallback
 from ..._runtime.dispatch import Served
 from ..._runtime.router import NoRoute
 from ..._runtime.step_cache.schedule import OFF
-from .._server.report import NEEDS_AN_ENGINE, NEEDS_THE_WHOLE_CALL, Console, ControlNetFallback, ServedByLayer
+from .._server.report import (
+    NEEDS_AN_ENGINE,
+    NEEDS_THE_WHOLE_CALL,
+    Console,
+    ControlNetFallback,
+    ServedByLayer,
+    status_json,
+)
 from .components import CONTROLNET
 from .infotext import Infotext
 from .pass_modes import PassModes
@@ -42,6 +49,11 @@ class Reporter:
         self.console.tell_uncached(reason)
         if self.infotext is not None:
             self.infotext.note_uncached(reason)
+
+    def status(self) -> dict[str, list[str]]:
+        """The engines and fallbacks of the latest job, as far as it has run."""
+        latest = self.infotext
+        return status_json(latest.report, latest.decoder_report) if latest else status_json(None)
 
     def _note(self, outcome: Served | ServedByLayer | Fallback) -> None:
         if self.infotext is not None:

@@ -10,7 +10,7 @@ from tests.support import models
 from tests.support.engines import SMALL
 from tests.support.stale import export_stale
 
-ENGINES, EXPORT = "/sd-engines/v1/engines", "/sd-engines/v1/export"
+ENGINES, EXPORT, STATUS = (f"/sd-engines/v1/{name}" for name in ("engines", "export", "status"))
 
 
 def serve(host):
@@ -71,7 +71,7 @@ def test_a_bad_request_is_a_400_and_leaves_nothing(body, message, host, adapter)
 
 def test_the_routes_have_the_hosts_guard_and_need_its_api(host):
     client = serve(host)
-    for method, path in (("GET", ENGINES), ("POST", EXPORT), ("DELETE", f"{ENGINES}/x")):
+    for method, path in (("GET", ENGINES), ("GET", STATUS), ("POST", EXPORT), ("DELETE", f"{ENGINES}/x")):
         assert client.request(method, path, headers={"password": "wrong"}).status_code == 401
     host.cmd_opts.api = False
     assert serve(host).get(ENGINES).status_code == 404
@@ -83,6 +83,21 @@ def test_the_routes_are_there_without_a_page(host, unet, reference):
     engine = serve(host).post(EXPORT, json={"profile": SMALL}).json()
     job, _ = host.sample([models.example(reference)[0]])
     assert job.extra_generation_params == {"Engine": engine["id"]}
+
+
+def test_the_status_has_the_last_jobs_engines_and_fallbacks(host, unet, reference):
+    client, call = serve(host), models.example(reference)[0]
+    assert client.get(STATUS).json() == {"engines": [], "fallbacks": []}
+    host.sample([call])
+    status = client.get(STATUS).json()
+    assert status["engines"] == []
+    assert ["no engine has been exported" in reason for reason in status["fallbacks"]] == [True]
+    engine = client.post(EXPORT, json={"profile": SMALL}).json()
+    host.sample([call])
+    assert client.get(STATUS).json() == {"engines": [engine["id"]], "fallbacks": []}
+    host.opts.sd_unet = "None"
+    host.sample([call])
+    assert client.get(STATUS).json() == {"engines": [], "fallbacks": []}
 
 
 def test_an_id_cannot_name_a_path(host, adapter):

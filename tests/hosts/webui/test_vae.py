@@ -56,14 +56,16 @@ def picture(host, vae):
 
 @pytest.mark.slow
 @on_both
-def test_it_is_silent_until_an_export_and_then_decodes(export, picture, service, host):
+def test_it_is_silent_until_an_export_and_then_decodes(export, picture, service, host, adapter):
     assert picture() == {}
     engine = export(profile=SMALL)
     assert (engine.check.passed, engine.check.reference) == (True, "the WebUI's VAE decoder")
     assert picture() == {"VAE engine": engine.id}
+    assert adapter.reporter.status()["engines"] == [engine.id]
     assert service.last_picture().endswith(f'yet. Its VAE ran on engine "{engine.name}".')
     assert [option.label for option in host.options] == ["Engines (always)"]
     assert "no engine fits 256x48" in picture(side=32)["VAE engine fallback"]
+    assert adapter.reporter.status()["fallbacks"][1].startswith("for the VAE alone, no engine fits")
     assert service.rebuild(engine.id, Progress()).id == engine.id
 
 
