@@ -28,8 +28,8 @@ class Progress:
 
     def report(self, fraction: float, stage: str) -> None:
         """Records the progress. Cancelled work stops here, by raising `Cancelled`."""
-        if (enclosing := _enclosing.get()) and enclosing.cancelled:
-            raise _Abort
+        if enclosing := _enclosing.get():
+            enclosing.follow(fraction, stage)
         if self.cancelled:
             raise Cancelled
         if stage != self.stage and self._on_stage:
@@ -46,6 +46,11 @@ class Progress:
             raise Cancelled from None
         finally:
             _enclosing.reset(token)
+
+    def follow(self, fraction: float, stage: str) -> None:
+        """Gets each report that is made within `enclosing`."""
+        if self.cancelled:
+            raise _Abort
 
     def cancel(self) -> None:
         self._cancelled.set()

@@ -17,6 +17,7 @@ from modules import script_callbacks, sd_models
 from sgm.modules.diffusionmodules import openaimodel as sgm_unet
 
 from ..._models.denoiser import DenoiserCall
+from .._server.wrapping import wrap
 from .._webui.adapter import Adapter
 from .._webui.controlnet import run_controlnet
 from .._webui.hooks import (
@@ -25,7 +26,6 @@ from .._webui.hooks import (
     release_before,
     serve_decoders,
     serve_layers,
-    wrap,
     wrap_if_present,
 )
 from . import controlnet

@@ -18,6 +18,7 @@ from ..._models.denoiser import Conditioning, DenoiserCall
 from ..._models.family import Family
 from ..._runtime.on_demand import OnDemand
 from ..._runtime.router import NoRoute
+from .._server.arguments import given_arguments, taken_by, tensors_in
 from .._server.layer_server import LayerServer
 from .._server.report import (
     NEEDS_AN_ENGINE,
@@ -29,7 +30,6 @@ from .._server.report import (
 )
 from .._server.server import ModuleServer
 from . import loras
-from .arguments import given_arguments, taken_by, tensors_in
 from .ip_adapter import MASKS, ImagePromptCache
 from .layers import SEPARABLE_CLASSES, PipelineLayers
 from .live import PipelineModule

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from .._server.wrapping import wrap
 from .._webui.adapter import Adapter
 from .._webui.controlnet import run_controlnet
-from .._webui.hooks import wrap, wrap_if_present
+from .._webui.hooks import wrap_if_present
 from .fork import FORK, code
 
 

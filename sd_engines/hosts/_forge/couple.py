@@ -13,7 +13,7 @@ import torch
 from ..._models.denoiser import DenoiserCall
 from ..._models.unet.architecture import UNetArchitecture
 from ..._models.unet.options import with_regions
-from .._webui.foreign_code import Findings, name_of
+from .._server.foreign_code import Findings, name_of
 from .._webui.region_tracing import RegionCount, TracedRegion, attention, regions_in, trace, verify
 
 _NAMES = [

@@ -14,14 +14,15 @@ import torch
 
 from ..._models.denoiser import Denoiser, DenoiserCall
 from ..._models.unet.architecture import UNetArchitecture
+from .._ldm.control import Control, use_up, with_control
+from .._ldm.options import check_layer_options, check_options
+from .._server.wrapping import wrap
 from .._webui.adapter import Adapter
-from .._webui.hooks import patch_in, register_callbacks, serve_decoders, serve_layers, wrap, wrap_if_present
+from .._webui.hooks import patch_in, register_callbacks, serve_decoders, serve_layers, wrap_if_present
 from .._webui.step_cache import Pass
 from . import moves
-from .arguments import Control, check_options, use_up, with_control
 from .controlnet import wrap_controlnet
 from .fork import FORK, code
-from .layers import check_layer_options
 from .patches import CallPatches, split
 from .webui import Forge
 

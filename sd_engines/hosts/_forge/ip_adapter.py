@@ -8,7 +8,7 @@ import copy
 import math
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,21 +16,11 @@ from ..._base.errors import Fallback
 from ..._models.denoiser import DenoiserCall
 from ..._models.unet.architecture import UNetArchitecture
 from ..._models.unet.options import ImagePrompt, level_size, with_image_prompts
-from .._webui.foreign_code import Findings, Mismatch, frozen, name_of, rebound, require_close
+from .._ldm.image_prompts import Place, Term, joined, place_of, silenced
+from .._server.foreign_code import Findings, Mismatch, frozen, name_of, rebound, require_close
 from .couple import Spread
 
 _NAME = "IPAdapterPlus.py:CrossAttentionPatch.__call__"
-
-Place = tuple[str, int] | tuple[str, int, int]
-"""A block, as in ("input", 4), perhaps with the index of one of its transformer blocks."""
-
-
-class _Term(NamedTuple):
-    """One unit's attention in one layer."""
-
-    keys: torch.Tensor
-    values: torch.Tensor
-    mask: torch.Tensor
 
 
 def is_ip_adapter(patch: object) -> bool:
@@ -56,7 +46,7 @@ class IPAdapter:
         situation = call.shape, tuple(notes["cond_or_uncond"]), weights
         units = self._findings.get(situation, lambda: self._trace(call, architecture, notes, spread))
         prompts = [
-            prompt if lowest <= sigma <= highest else _silenced(prompt)
+            prompt if lowest <= sigma <= highest else silenced(prompt)
             for unit, (lowest, highest) in zip(units, windows.pop(), strict=True)
             for prompt in unit
         ]
@@ -71,24 +61,19 @@ class IPAdapter:
     ) -> list[list[ImagePrompt]]:
         rows, layers = spread.rows if spread else len(call.latent), {}
         for index, (name, _, level) in enumerate(architecture.cross_attentions):
-            place = _place_of(name)
+            place = place_of(name)
             if patch := self._patches.get(place) or self._patches.get(place[:2]):
                 # A result that is not linear in the attentions shows as masks that differ with their gain.
                 shape, gain = (rows, *level_size(call, level)), 2 ** (index % 8)
                 layers[name] = _terms_of(patch, notes, shape, gain, call.latent.device)
         units = [dict(zip(layers, terms, strict=True)) for terms in zip(*layers.values(), strict=True)]
-        prompts = [_joined(unit, call, architecture) for unit in units]
+        prompts = [joined(unit, call, architecture) for unit in units]
         return [_in_regions(each, spread) if spread else [each] for each in prompts]
-
-
-def _place_of(name: str) -> tuple[str, int, int]:
-    part, number, *_, index, _ = name.split(".")
-    return part.partition("_")[0], 0 if part == "middle_block" else int(number), int(index)
 
 
 def _terms_of(
     patch: Any, notes: Mapping[str, Any], shape: tuple[int, int, int], gain: float, device: torch.device
-) -> list[_Term]:
+) -> list[Term]:
     """Traces one layer, with every unit between its start and its end."""
     (rows, height, width), units, given = shape, len(patch.weights), []
     one_hot = torch.eye(1 + units, device=device) * gain
@@ -110,24 +95,7 @@ def _terms_of(
     require_close(of_text, torch.ones_like(of_text))
     if given[0] != text or any(len(keys) != rows for keys, _ in given[1:]):
         raise Mismatch
-    return [_Term(*pair, mask) for pair, mask in zip(given[1:], masks, strict=True)]
-
-
-def _joined(terms: Mapping[str, _Term], call: DenoiserCall, architecture: UNetArchitecture) -> ImagePrompt:
-    """Joins one unit's terms, by their layers' names. A layer that has none gets values of zero."""
-    some, keys, values = next(iter(terms.values())).keys, [], []
-    masks: dict[int, torch.Tensor] = {}
-    for name, channels, level in architecture.cross_attentions:
-        term, zeros = terms.get(name), some.new_zeros(()).expand(*some.shape[:2], channels)
-        keys.append(term.keys if term else zeros)
-        values.append(term.values if term else zeros)
-        if term and not masks.setdefault(level, term.mask).equal(term.mask):
-            raise Mismatch
-    for level in set(architecture.cross_attention_levels) - masks.keys():
-        masks[level] = some.new_zeros(len(some), 1, *level_size(call, level))
-    dtype = call.latent.dtype
-    masks = {level: mask.to(dtype).contiguous() for level, mask in masks.items()}
-    return ImagePrompt(torch.cat(keys, 2).to(dtype), torch.cat(values, 2).to(dtype), masks)
+    return [Term(*pair, mask) for pair, mask in zip(given[1:], masks, strict=True)]
 
 
 def _in_regions(prompt: ImagePrompt, spread: Spread) -> list[ImagePrompt]:
@@ -153,7 +121,3 @@ def _in_regions(prompt: ImagePrompt, spread: Spread) -> list[ImagePrompt]:
         )
         for end, rows in ((0, has_first), (-1, ~has_first))
     ]
-
-
-def _silenced(prompt: ImagePrompt) -> ImagePrompt:
-    return prompt._replace(masks={level: torch.zeros_like(x) for level, x in (prompt.masks or {}).items()})

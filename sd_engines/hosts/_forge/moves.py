@@ -10,16 +10,11 @@ from typing import Any
 
 from modules import sd_models
 
+from .._ldm.patcher import CHANGES, Test
+from .._server.wrapping import wrap
 from .._webui.adapter import Adapter
-from .._webui.hooks import release_before, wrap
+from .._webui.hooks import release_before
 from .fork import FORK, code
-
-Test = Callable[..., object]
-"""Takes the arguments of the WebUI's method, and says whether that call changes weights."""
-
-
-def _always(*_: object, **__: object) -> bool:
-    return True
 
 
 def _has_other_loras(
@@ -38,13 +33,7 @@ def _has_other_loras(
 _CHANGES: dict[str, Test] = {
     "forge_patch_model": lambda _self, target_device=None, *_, **__: target_device is None,  # to swap layers
     "forge_unpatch_model": lambda _self, target_device=None, *_, **__: target_device is not None,
-    "load": _always,
-    "partially_unload": _always,
-    "patch_cached_hook_weights": _always,
-    "patch_hook_weight_to_device": _always,
-    "patch_weight_to_device": _always,
-    "unpatch_hooks": lambda self, *_, **__: self.hook_backup,
-    "unpatch_model": lambda _self, device_to=None, unpatch_weights=True, *_, **__: unpatch_weights,
+    **CHANGES,
 }
 # Whatever else these do, Forge goes on to put every weight on the GPU.
 _FETCHES = ("forge_patch_model", "forge_unpatch_model")

@@ -9,9 +9,10 @@ import torch
 from ..._base.errors import Fallback
 from ..._models.denoiser import DenoiserCall
 from ..._models.unet.architecture import UNetArchitecture
+from .._ldm.freeu import BuiltInFreeU, is_freeu
+from .._ldm.image_prompts import Place
 from .couple import Couple, is_couple
-from .freeu import BuiltInFreeU, is_freeu
-from .ip_adapter import IPAdapter, Place, is_ip_adapter
+from .ip_adapter import IPAdapter, is_ip_adapter
 
 Options = Mapping[str, Any]
 

@@ -40,9 +40,13 @@ class Audit:
 
     def check(self, module: torch.nn.Module) -> None:
         """Raises `Fallback` if an engine would not give this module's result."""
+        self.check_weights(module)
         review = self.review(module)
         self.check_code(module, review)
         self.check_structure(module, review)
+
+    def check_weights(self, module: torch.nn.Module) -> None:
+        """Raises `Fallback` if a layer computes with other weights than those that it holds."""
 
     def watch(self, module: torch.nn.Module, also: Iterable[Table] = ()) -> LayerWatch:
         """The audit's verdict holds until this watch sees a change."""

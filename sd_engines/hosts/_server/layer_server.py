@@ -6,7 +6,7 @@ own graph, and any other by PyTorch. So one engine serves every patch, wherever 
 """
 
 import contextlib
-import threading
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from .layer_watch import LayerWatch
 from .live_module import LiveModule, Patches
 from .report import ServedByLayer, fallback_for
 from .server import ModuleServer
+from .wrapping import StandIn
 
 _LEAST_SHARE = 0.1
 """The share of a call's work below which the unpatched layers are not worth an engine."""
@@ -121,7 +122,7 @@ class LayerServer(ModuleServer):
             stack.callback(setattr, self, "is_in_pass", False)
             self.is_in_pass = True
             for name, layer in layers.items():
-                stack.enter_context(_StandIn(name, layer, one_pass.run))
+                stack.enter_context(StandIn(layer, functools.partial(one_pass.run, name)))
             yield record
         one_pass.finish()
         if self._choice(None).only_faster and not _saves_time(served.engine, record.on_engine):
@@ -209,46 +210,3 @@ class _Pass:
             server._has_overflowed = True
             raise Fallback(_GAVE_NAN)
         return finish(result)
-
-
-class _StandIn:
-    """Replaces one layer's `forward` for one pass. A patch that keeps hold of it gets the original."""
-
-    def __init__(
-        self,
-        name: str,
-        layer: torch.nn.Module,
-        run: Callable[[str, Sequence[Any], Mapping[str, Any]], object | None],
-    ) -> None:
-        self._name, self._layer, self._run = name, layer, run
-        self._own, self._thread = vars(layer).get("forward"), threading.get_ident()
-
-    def __enter__(self) -> None:
-        vars(self._layer)["forward"] = self
-
-    def __exit__(self, *_: object) -> None:
-        self._run = lambda *_: None
-        self._step_aside()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        attributes = vars(self._layer)
-        # Another thread may share the module, or a patch may have been laid over this since the pass began.
-        if threading.get_ident() != self._thread or not self._step_aside():
-            return (self._own or type(self._layer).forward.__get__(self._layer))(*args, **kwargs)
-        try:
-            result = self._run(self._name, args, kwargs)
-            return self._layer.forward(*args, **kwargs) if result is None else result
-        finally:
-            if attributes.get("forward") is self._own:
-                attributes["forward"] = self
-
-    def _step_aside(self) -> bool:
-        """Leaves the layer as it was, and returns False if another `forward` has taken this one's place."""
-        attributes = vars(self._layer)
-        if attributes.get("forward") is not self:
-            return False
-        if self._own is None:
-            del attributes["forward"]
-        else:
-            attributes["forward"] = self._own
-        return True

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .code_review import CodeReview
+from .wrapping import StandIn
 
 Table = Mapping[Any, Any] | list[Any]
 
@@ -60,9 +61,10 @@ class LayerWatch:
 
     def _read_state(self) -> tuple[object, ...]:
         root = self._root()
+        own = (item for item in vars(root).items() if not isinstance(item[1], StandIn))
         return (
             type(root),
-            {name: x for name, x in vars(root).items() if name in self._names or callable(x)},
+            {name: x for name, x in own if name in self._names or callable(x)},
             list(map(type, self._objects)),
             list(itertools.chain.from_iterable(self._sequences)),  # equal dictionaries may differ in order
             list(map(dict.get, self._namespaces, self._globals)),

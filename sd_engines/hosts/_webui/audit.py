@@ -9,12 +9,12 @@ import torch
 from modules import paths
 
 from ..._base.errors import Fallback
+from .._ldm.structure import check_structure
 from .._server.audit import Audit
 from .._server.code_review import CodeReview
 from . import taesd
 from .components import TINY_DECODER, component_of
 from .control_lora import with_plain_layers
-from .structure import check_structure
 
 _CONTROLNET_LAYERS = ("scripts.controlnet_lora", "scripts.controlnet_core.controlnet_union")
 """The modules in which sd-webui-controlnet has the layers of a Control-LoRA and of a Union."""
@@ -28,13 +28,6 @@ class WebUIAudit(Audit):
     }
     harmless_arguments: tuple[str, ...] = ()
     """The arguments that the WebUI itself passes its UNet, which ignores them."""
-
-    def check(self, module: torch.nn.Module) -> None:
-        self.check_weights(module)
-        super().check(module)
-
-    def check_weights(self, module: torch.nn.Module) -> None:
-        """Raises `Fallback` if a layer computes with other weights than those that it holds."""
 
     def check_arguments(self, others: Mapping[str, object]) -> None:
         """Raises `Fallback` for an argument of a UNet's call that is not among the usual ones."""

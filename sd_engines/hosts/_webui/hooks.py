@@ -1,7 +1,6 @@
 """Connects an adapter to what every WebUI has: its callbacks, samplers, tabs, routes and settings."""
 
 import contextlib
-import functools
 import importlib
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from modules import script_callbacks, sd_samplers_common, sd_unet, shared
 from ..._apps.build_routes import add_build_routes
 from ..._apps.routes import make_router
 from ..._base.profiles import CallShape
+from .._server.wrapping import wrap
 from . import automatic, dropdown, step_cache, taesd
 from .adapter import Adapter
 from .axes import add_axes
@@ -131,17 +131,6 @@ def release_before(adapter: Adapter, owner: object, name: str) -> None:
         return original(*args, **kwargs)
 
     wrap(owner, name, release_first)
-
-
-def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    """Wraps a function for good, since to unwrap it would drop any patch that an extension laid over it."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
 
 
 def _tabs(service: WebUIService) -> list[tuple[object, str, str]]:

@@ -16,9 +16,9 @@ from ..._base.errors import Fallback
 from ..._models.denoiser import DenoiserCall
 from ..._models.unet.architecture import UNetArchitecture
 from ..._models.unet.options import with_regions
+from .._server.foreign_code import Findings, Mismatch, closure_of, frozen, name_of, rebound
 from .._server.live_module import Patches
 from .._server.recognised import Recognised, attributes_set
-from .foreign_code import Findings, Mismatch, closure_of, frozen, name_of, rebound
 from .region_tracing import RegionCount, Trace, TracedRegion, regions_in, trace, verify
 
 _REGIONAL_PROMPTER = "Regional Prompter"

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from ..._models.denoiser import DenoiserCall
 from ..._models.unet.options import Region, level_size
-from .foreign_code import Mismatch, require_close
+from .._server.foreign_code import Mismatch, require_close
 
 Attend = Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
 """An extension's cross-attention. It takes the layer, the image's tokens and the context."""

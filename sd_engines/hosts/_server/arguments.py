@@ -13,10 +13,10 @@ _signature = functools.cache(inspect.signature)
 
 
 def given_arguments(
-    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], method: str = "forward"
 ) -> dict[str, Any]:
     """The call's arguments by name, with the entries of `attention_kwargs`, and without any that are None."""
-    signature = _signature(type(module).forward)
+    signature = _signature(getattr(type(module), method))
     # A decorator may take arguments that the signature does not show, as transformers' does `return_dict`.
     given = {name: value for name, value in kwargs.items() if name not in signature.parameters}
     try:

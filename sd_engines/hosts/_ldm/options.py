@@ -1,12 +1,37 @@
-"""Tells which of the patches in a call's `transformer_options` reach one layer of the Forge family's UNet."""
+"""Reads the `transformer_options` through which the Forge family and ComfyUI patch a model's call."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..._base.errors import Fallback
 from ..._models.unet.blocks import Layer, Transformer
 from .._server.audit import Audit
-from .arguments import check_options
 
+_HARMLESS = frozenset(
+    {
+        # Notes for patches to read, from the sampler and from an earlier call with the same options.
+        "activations_shape",
+        "block",
+        "block_index",
+        "cond_indices",
+        "cond_mark",
+        "cond_or_uncond",
+        "original_shape",
+        "prefetch_dynamic_vbars",
+        "sample_sigmas",
+        "sampling_sigmas",
+        "sigmas",
+        "transformer_index",
+        "uncond_indices",
+        "uuids",
+        # These run around the call that an engine serves, as they do around PyTorch's.
+        "callbacks",
+        "controlnet_conditioning_modifiers",
+        "controlnet_model_function_wrapper",
+        "easycache",
+        "wrappers",
+    }
+)
 # The UNet and its blocks apply these themselves, before or after a layer.
 _BETWEEN_LAYERS = frozenset({"block_inner_modifiers", "block_modifiers"})
 _PATCHES_BETWEEN_LAYERS = frozenset(
@@ -15,6 +40,7 @@ _PATCHES_BETWEEN_LAYERS = frozenset(
         "forward_timestep_embed_patch",
         "input_block_patch",
         "input_block_patch_after_skip",
+        "middle_block_after_patch",
         "output_block_patch",
     }
 )
@@ -22,6 +48,22 @@ _PATCHES_IN_TRANSFORMERS = frozenset(
     {"attn1_output_patch", "attn1_patch", "attn2_output_patch", "attn2_patch", "middle_patch"}
 )
 _ATTENTIONS = ("attn1", "attn2")
+
+
+def check_options(options: Mapping[str, object], audit: Audit, subject: str = "UNet") -> None:
+    for name, value in options.items():
+        if name not in _HARMLESS and (patches := list(_leaves(value))):
+            owner = audit.owner_of(*patches) or f"the transformer option {name!r}"
+            raise Fallback(f"{owner} changes the {subject} in a way that engines do not reproduce")
+
+
+def _leaves(value: object) -> Iterator[object]:
+    """The patches in an option. One that has been taken out may leave its empty list behind."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    elif value is not None:
+        yield value
 
 
 def check_layer_options(audit: Audit, layer: Layer, options: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Checks that a WebUI's model has the layers and the settings that its graph assumes.
+"""Checks that a host's model has the layers and the settings that its graph assumes.
 
 The weights' names and shapes tell most of a model's structure. They do not show layers without weights, such
 as activations, or settings such as a norm's epsilon. A WebUI keeps no config to build a twin from.
@@ -15,7 +15,6 @@ from torch import nn
 from ..._base.errors import Fallback
 from ..._models.unet.embeddings import CONTROL_LAYERS
 from .._server.audit import check_settings
-from .components import DECODER, TRANSFORMER, Component, component_of
 
 _PERCEPTRON = (nn.Linear, nn.SiLU, nn.Linear)
 # What each `nn.Sequential` holds, by the end of its path.
@@ -52,7 +51,7 @@ _TRANSFORMER = re.compile(r"(.*)\.transformer_blocks\.\d+\.attn\d")
 
 def check_structure(module: nn.Module, is_read: Callable[[str], bool], within: str = "") -> None:
     """`is_read` tells whether the forward pass may read an attribute. `within` names a layer to check."""
-    component, layers = component_of(module), dict(module.named_modules(remove_duplicate=False))
+    layers = dict(module.named_modules(remove_duplicate=False))
     for path, layer in module.get_submodule(within).named_modules(prefix=within, remove_duplicate=False):
         if path.startswith(CONTROL_LAYERS):  # PyTorch runs them
             continue
@@ -60,7 +59,7 @@ def check_structure(module: nn.Module, is_read: Callable[[str], bool], within: s
             child, where = layer._modules.get(name), f"{path}.{name}".lstrip(".")
             state = "is gone" if child is None else f"is a {type(child).__name__}"
             raise Fallback(f"the layer {where} {state}, which engines do not reproduce")
-        check_settings(layer, _settings(component, path, layer, layers))
+        check_settings(layer, _settings(path, layer, layers))
 
 
 def _odd_child(path: str, layer: nn.Module, is_read: Callable[[str], bool]) -> str | None:
@@ -94,26 +93,27 @@ def _is_a(layer: object, *kinds: type) -> bool:
     return any(base.__name__ == kind.__name__ for base in type(layer).__mro__ for kind in kinds)
 
 
-def _settings(component: Component, path: str, layer: Any, layers: dict[str, Any]) -> dict[str, Any]:
+def _settings(path: str, layer: Any, layers: dict[str, Any]) -> dict[str, Any]:
     expected, name = dict(_SWITCHES), path.rpartition(".")[2]
+    is_decoder, is_sd3 = "conv_out" in layers, "joint_blocks" in layers
     if isinstance(layer, nn.Conv2d):
         stride = (2, 2) if name == "op" else (1, 1)
         is_patching = path == "x_embedder.proj"
         padding = (0, 0) if is_patching else tuple(side // 2 for side in layer.kernel_size)
         expected |= {"stride": layer.kernel_size if is_patching else stride, "padding": padding, "groups": 1}
-    elif isinstance(layer, nn.GroupNorm) and component is DECODER:
+    elif isinstance(layer, nn.GroupNorm) and is_decoder:
         expected |= {"num_groups": _VAE_NORM_GROUPS, "eps": _VAE_NORM_EPS}
     elif isinstance(layer, nn.GroupNorm):
         usual = layers.get("middle_block.0.in_layers.0", layer)  # the graph takes its settings from this one
         eps = _TRANSFORMER_NORM_EPS if name == "norm" else getattr(usual, "eps", None)
         expected |= {"num_groups": getattr(usual, "num_groups", None), "eps": eps}
-    elif component is TRANSFORMER:
+    elif is_sd3:
         expected |= {"eps": _SD3_NORM_EPS, "approximate": "tanh", "head_dim": _SD3_HEAD_WIDTH}
     elif isinstance(layer, nn.LayerNorm):
         expected["eps"] = _LAYER_NORM_EPS
     elif match := _TRANSFORMER.fullmatch(path):
         expected["heads"] = getattr(layers.get(f"{match[1]}.transformer_blocks.0.attn1"), "heads", None)
-    elif component is DECODER and not path and "up" in layer._modules:
+    elif is_decoder and not path and "up" in layer._modules:
         levels = layer.up
         expected |= {"num_resolutions": len(levels), "num_res_blocks": len(levels[0].block) - 1}
     elif layer._modules.keys() in ({"conv"}, {"op"}):

@@ -1,0 +1,1 @@
+"""What the WebUIs and ComfyUI share, because their models descend from Stable Diffusion's `ldm` package."""
