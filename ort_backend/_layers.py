@@ -119,3 +119,12 @@ class FusedLayers(CommonLayers):
         return self.reshape_like(
             self.graph.op("RotaryEmbedding", *operands, domain=CONTRIB, interleaved=1), x
         )
+
+    def rope_on_heads(
+        self, x: Value, cos: Value, sin: Value, heads: int, head_width: int, is_interleaved: bool
+    ) -> Value:
+        """Applies RoPE with the whole batch as one sequence, since the operator has one table for it."""
+        tables = (self.reshape(table, -1, head_width // 2) for table in (cos, sin))
+        operands = (self.reshape(x, 1, -1, heads * head_width), self.graph.ints(0), *tables)
+        turned = self.graph.op("RotaryEmbedding", *operands, domain=CONTRIB, interleaved=int(is_interleaved))
+        return self.reshape_like(turned, x)

@@ -122,6 +122,21 @@ class Layers:
         second = graph.op("Add", graph.op("Mul", b, cos), graph.op("Mul", a, sin))
         return self.reshape_like(graph.op("Concat", first, second, axis=2), x)
 
+    def rope_on_heads(
+        self, x: Value, cos: Value, sin: Value, heads: int, head_width: int, is_interleaved: bool
+    ) -> Value:
+        """Applies RoPE in fp32 to [batch, length, channels], with the same tables for every head.
+
+        A pair of channels is two neighbours if `is_interleaved`, and else one from each half of a head.
+        """
+        graph, half = self.graph, head_width // 2
+        pairs, angles, axis = ((half, 2), (half, 1), 4) if is_interleaved else ((2, half), (1, half), 3)
+        a, b = graph.op_with_outputs(2, "Split", self.reshape(x, 0, 0, heads, *pairs), axis=axis)
+        cos, sin = (self.reshape(table, 0, 0, 1, *angles) for table in (cos, sin))
+        first = graph.op("Sub", graph.op("Mul", a, cos), graph.op("Mul", b, sin))
+        second = graph.op("Add", graph.op("Mul", b, cos), graph.op("Mul", a, sin))
+        return self.reshape(graph.op("Concat", first, second, axis=axis), 0, 0, heads * head_width)
+
     def add_and_layer_norm(self, name: str, tokens: Value, branch: Value) -> tuple[Value, Value]:
         """Returns the sum and its layer norm."""
         total = self.add(tokens, branch)

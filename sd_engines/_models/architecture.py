@@ -6,13 +6,14 @@ import itertools
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from .._base.errors import EngineError
+from .._base.precision import Precision
 from .._base.profiles import CallShape
 from .._graphs.builder import Graph
 from .._graphs.layers import Layers
@@ -69,6 +70,8 @@ class Architecture(ABC):
 
     is_launch_bound: ClassVar[bool] = False
     """Whether the model runs so many short kernels that its graph is written for replay as a CUDA graph."""
+    overflows_fp16: ClassVar[bool] = False
+    """Whether trained weights give activations beyond fp16's range, so that only a user may choose fp16."""
 
     @property
     @abstractmethod
@@ -102,6 +105,12 @@ class Architecture(ABC):
     @abstractmethod
     def example(self, shape: CallShape, device: torch.device) -> ModelCall:
         """Draws seeded inputs for checks and benchmarks."""
+
+    def gpu_precision(self, offered: Collection[Precision]) -> Precision:
+        """Returns the precision that "auto" stands for on a GPU whose back ends offer these."""
+        if not self.overflows_fp16:
+            return Precision.FP16
+        return Precision.BF16 if Precision.BF16 in offered else Precision.FP32
 
     @property
     def options(self) -> Mapping[str, DrawInputs]:

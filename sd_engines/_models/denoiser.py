@@ -136,7 +136,7 @@ class DenoiserCall(ModelCall):
     size: CallShape | None = None
     """The height, width and frames, where the latent is made of tokens and does not show them."""
     guidance: torch.Tensor | None = None
-    """The embedded guidance scale of a latent consistency model (LCM): diffusers' `timestep_cond`."""
+    """An LCM's embedded guidance scale (diffusers' `timestep_cond`), or Flux's scale for each row."""
     embedding: torch.Tensor | None = None
     """A class embedding or a ControlNet Union's task embedding, which is added to the time embedding."""
 

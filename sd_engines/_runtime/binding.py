@@ -76,7 +76,21 @@ class Binding:
 
     @property
     def usual_precision(self) -> Precision:
-        return Precision.FP32 if self.best_backend.device == "cpu" else Precision.FP16
+        if self.best_backend.device == "cpu":
+            return Precision.FP32
+        offered = {each for backend in self.backends.values() for each in backend.precisions}
+        return self.model.architecture.gpu_precision(offered)
+
+    def precision_beside(self, dtype: torch.dtype) -> Precision:
+        """Returns the precision that "auto" stands for beside a host that computes in `dtype`.
+
+        On a GPU that is the host's own, if a back end has it and the model does not overflow it.
+        """
+        overflows = dtype == torch.float16 and self.model.architecture.overflows_fp16
+        if self.best_backend.device == "cpu" or overflows:
+            return self.usual_precision
+        offered = (each for backend in self.backends.values() for each in backend.precisions)
+        return next((each for each in offered if each.dtype == dtype), self.usual_precision)
 
     def key(self, engine: Engine) -> Hashable:
         backend = self.backends.get(engine.recipe.backend)

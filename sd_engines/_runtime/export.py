@@ -72,7 +72,9 @@ def export_for_gpu(
             "Only TensorRT builds for a named GPU.", remedy="Leave out --gpu-arch, or use --backend trt."
         )
     builder = open_builder(gpu_arch)
-    request = replace(request, precision=request.precision or Precision.FP16)
+    request = replace(
+        request, precision=request.precision or model.architecture.gpu_precision(builder.precisions)
+    )
     if obstacle := _obstacle(builder, request):
         raise obstacle
     recipe = _recipe(model, builder, request, Upsampling.CROP_FIRST)

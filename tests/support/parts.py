@@ -1,7 +1,14 @@
 """Small seeded models of the families beside the UNets, built by diffusers and transformers."""
 
 import torch
-from diffusers import AutoencoderKL, AutoencoderKLLTXVideo, LTXVideoTransformer3DModel, SD3Transformer2DModel
+from diffusers import (
+    AutoencoderKL,
+    AutoencoderKLLTXVideo,
+    Flux2Transformer2DModel,
+    FluxTransformer2DModel,
+    LTXVideoTransformer3DModel,
+    SD3Transformer2DModel,
+)
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, T5Config, T5EncoderModel
 
 VOCABULARY = 64
@@ -63,6 +70,26 @@ def sd3(version="3", seed=0, **changes):
     if version == "3.5":
         config |= {"qk_norm": "rms_norm", "dual_attention_layers": (0,)}
     return seeded(lambda: SD3Transformer2DModel(**config | changes), seed)
+
+
+def flux(seed=0, kind=FluxTransformer2DModel, **changes):
+    config = {
+        "in_channels": 16,
+        "num_layers": 2,
+        "num_single_layers": 3,
+        "attention_head_dim": 16,
+        "num_attention_heads": 2,
+        "joint_attention_dim": T5_WIDTH,
+        "guidance_embeds": True,
+    }
+    if kind is FluxTransformer2DModel:
+        config |= {"pooled_projection_dim": 24, "axes_dims_rope": (4, 6, 6)}
+    return seeded(lambda: kind(**config | changes), seed)
+
+
+def flux2(seed=0, **changes):
+    config = {"axes_dims_rope": (4, 4, 6, 2), "guidance_embeds": False}
+    return flux(seed, Flux2Transformer2DModel, **config | changes)
 
 
 def ltx(seed=0, kind=LTXVideoTransformer3DModel, **changes):

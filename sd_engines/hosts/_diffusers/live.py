@@ -56,10 +56,7 @@ class PipelineModule(LiveModule):
 
     def choice(self, binding: Binding) -> Choice:
         """On a GPU, the precision is the module's own if a back end has it."""
-        is_on_cpu = binding.best_backend.device == "cpu"
-        dtype = torch.float32 if is_on_cpu else next(self.module.parameters()).dtype
-        offered = (each for backend in binding.backends.values() for each in backend.precisions)
-        usual = next((each for each in offered if each.dtype == dtype), Precision.FP16)
+        usual = binding.precision_beside(next(self.module.parameters()).dtype)
         wanted = self.precision
         if wanted and wanted.is_quantised and not binding.model.architecture.blocks:
             wanted = None

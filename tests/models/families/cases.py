@@ -46,6 +46,38 @@ def sd3_controlnet_calls(model):
         yield model(latent, hint, 0.7, context, pooled, 999 * torch.rand(batch), return_dict=batch == 1)
 
 
+def flux_arguments(model, batch, tokens, length):
+    """Positions are scattered, as those of reference images are."""
+    config = model.config
+    arguments = {
+        "hidden_states": torch.randn(batch, tokens, config.in_channels),
+        "encoder_hidden_states": torch.randn(batch, length, config.joint_attention_dim),
+        "timestep": torch.rand(batch),
+        "img_ids": torch.randint(64, (tokens, len(config.axes_dims_rope))).float(),
+        "txt_ids": torch.randint(length, (length, len(config.axes_dims_rope))).float(),
+        "guidance": 1 + 3 * torch.rand(batch) if config.guidance_embeds else None,
+    }
+    if width := config.get("pooled_projection_dim"):
+        arguments["pooled_projections"] = torch.randn(batch, width)
+    return arguments
+
+
+def flux_calls(model):
+    for sizes in ((2, 12, 20), (1, 21, 7), (1, 37, 512)):
+        yield model(**flux_arguments(model, *sizes))
+
+
+def controlled_flux_calls(model):
+    for batch, tokens, counts, repeats in ((2, 12, (2, 2), False), (1, 21, (2, 3), True)):
+        double, single = ([torch.randn(batch, tokens, model.inner_dim) for _ in range(n)] for n in counts)
+        yield model(
+            **flux_arguments(model, batch, tokens, 9),
+            controlnet_block_samples=double,
+            controlnet_single_block_samples=single,
+            controlnet_blocks_repeat=repeats,
+        )
+
+
 def ltx_calls(model, views=()):
     """One timestep, one for each frame, and one for each token; at three frame rates."""
     sizes = ((2, 2, 2, 3, 25), (1, 3, 4, 2, 30), (1, 1, 2, 5, 8))
@@ -128,6 +160,13 @@ CASES = {
     "sd3.5 controlnet without text": Case(
         "SD3.5 ControlNet", lambda: sd3_controlnet(joint_attention_dim=None), sd3_controlnet_calls
     ),
+    "flux dev": Case("Flux.1", parts.flux, flux_calls),
+    "flux schnell fill": Case(
+        "Flux.1", lambda: parts.flux(guidance_embeds=False, in_channels=40, out_channels=16), flux_calls
+    ),
+    "flux controlled": Case("Flux.1", lambda: parts.flux(num_layers=3), controlled_flux_calls),
+    "flux2 klein": Case("Flux.2", parts.flux2, flux_calls),
+    "flux2 dev": Case("Flux.2", lambda: parts.flux2(guidance_embeds=True, rope_theta=500), flux_calls),
     "ltx": Case("LTX-Video", parts.ltx, ltx_calls),
     "ltx views": Case(
         "LTX-Video multi-view",

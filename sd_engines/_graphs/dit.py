@@ -1,0 +1,165 @@
+"""The layers that diffusion transformers (DiTs) share, on tokens of [batch, length, channels].
+
+The residual stream is fp32 in every precision, since it grows from block to block until it overflows fp16.
+Norms, modulation and RoPE are fp32 too. Linear layers and attention are in the graph's precision.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .builder import Value
+from .layers import Layers
+
+_MASK_CHANNELS = 8
+"""Fused attention kernels take heads whose width is a multiple of this."""
+_MASK_PENALTY = 10_000.0
+
+
+class Rope(NamedTuple):
+    """The fp32 tables of a rotary position embedding (RoPE), of [batch, length, head_width / 2]."""
+
+    cos: Value
+    sin: Value
+    is_interleaved: bool = True
+    """Whether neighbouring channels form a pair, rather than a head's two halves."""
+
+
+class Modulation(NamedTuple):
+    """What adaptive layer norm (adaLN) does around one branch. Each is fp32, and broadcasts over tokens."""
+
+    shift: Value
+    scale: Value
+    gate: Value = ""
+
+
+class DiTLayers:
+    def __init__(self, nn: Layers, heads: int, head_width: int, eps: float = 1e-6) -> None:
+        self.nn, self.graph = nn, nn.graph
+        self.heads, self.head_width, self.width, self.eps = heads, head_width, heads * head_width, eps
+        self._joined: dict[tuple[Value, Value], Value] = {}
+
+    def chunks(self, x: Value, count: int) -> list[Value]:
+        """Splits the channels into equal parts, in fp32."""
+        return self.graph.op_with_outputs(count, "Split", self.nn.widen(x), axis=-1)
+
+    def modulations(self, x: Value, count: int) -> list[Modulation]:
+        """Splits the channels into a shift, a scale and a gate for each of `count` branches."""
+        parts = self.chunks(x, 3 * count)
+        return [Modulation(*parts[start : start + 3]) for start in range(0, len(parts), 3)]
+
+    def layer_norm(self, x: Value) -> Value:
+        """Writes a layer norm without weights, from fp32 to fp32."""
+        ones = self.graph.floats([1.0] * self.width)
+        return self.graph.op("LayerNormalization", x, ones, axis=-1, epsilon=self.eps)
+
+    def rms_norm(self, name: str, x: Value, eps: float | None = None) -> Value:
+        """Writes RMSNorm over the last axis. The result is fp32."""
+        nn = self.nn
+        return nn.rms_norm(nn.widen(x), nn.widen(nn.weight(f"{name}.weight")), eps or self.eps)
+
+    def modulate(self, normal: Value, scale: Value, shift: Value = "") -> Value:
+        """Turns a norm's fp32 result into a branch's input, in the graph's precision."""
+        op = self.graph.op
+        scaled = op("Mul", normal, op("Add", scale, self.graph.floats(1.0)))
+        return self.nn.narrow(op("Add", scaled, shift) if shift else scaled)
+
+    def ada_norm(self, x: Value, modulation: Modulation) -> Value:
+        return self.modulate(self.layer_norm(x), modulation.scale, modulation.shift)
+
+    def add(self, x: Value, branch: Value, gate: Value = "") -> Value:
+        """Adds a branch to the residual stream."""
+        op, wide = self.graph.op, self.nn.widen(branch)
+        return op("Add", x, op("Mul", wide, gate) if gate else wide)
+
+    def query_or_key(
+        self, layer: str, norm: str, x: Value, rope: Rope | None = None, eps: float | None = None
+    ) -> Value:
+        """Projects `x`, and applies QK norm and RoPE. The norm's weight spans one head, or all of them."""
+        nn = self.nn
+        x = nn.project(layer, x)
+        if nn.shape(f"{norm}.weight") == (self.width,):
+            x = self.rms_norm(norm, x, eps)
+        else:
+            x = self._from_heads(self.rms_norm(norm, self._by_head(x), eps))
+        if rope:
+            x = nn.rope_on_heads(x, rope.cos, rope.sin, self.heads, self.head_width, rope.is_interleaved)
+        return nn.narrow(x)
+
+    def qkv(
+        self, name: str, layers: Sequence[str], x: Value, rope: Rope | None = None, source: Value = ""
+    ) -> tuple[Value, Value, Value]:
+        """Returns the queries of `x`, and the keys and values of `source` or else of `x`.
+
+        `layers` names the projections of queries, keys and values, and then the norms of queries and keys.
+        """
+        to_q, to_k, to_v, norm_q, norm_k = (f"{name}.{layer}" for layer in layers)
+        return (
+            self.query_or_key(to_q, norm_q, x, rope),
+            self.query_or_key(to_k, norm_k, source or x, rope),
+            self.nn.project(to_v, source or x),
+        )
+
+    def attention(self, query: Value, key: Value, value: Value, key_mask: Value = "") -> Value:
+        """Writes fused attention. `key_mask` is [batch, keys], with zeros for keys that no query sees."""
+        if key_mask:
+            return self._masked_attention(query, key, value, key_mask)
+        return self.nn.attention(query, key, value, self.heads, self.head_width)
+
+    def joint_attention(self, *streams: tuple[Value, Value, Value], key_mask: Value = "") -> list[Value]:
+        """Has each stream's queries attend to the keys and values of all streams, in the order given."""
+        queries, *sources = zip(*streams, strict=True)
+        key, value = (self.graph.op("Concat", *each, axis=1) for each in sources)
+        return [self.attention(query, key, value, key_mask) for query in queries]
+
+    def swiglu(self, gate: str, up: str, x: Value) -> Value:
+        """Writes the hidden tokens of a gated MLP, from the names of its two first layers."""
+        nn = self.nn
+        return self.graph.op("Mul", nn.silu(nn.project(gate, x)), nn.project(up, x))
+
+    def join(self, first: Value, second: Value) -> Value:
+        """Lays two streams end to end. Joining what `part` has just parted costs nothing."""
+        return self._joined.get((first, second)) or self.graph.op("Concat", first, second, axis=1)
+
+    def part(self, x: Value, length: Value) -> tuple[Value, Value]:
+        """Returns the first `length` tokens, and the others."""
+        graph = self.graph
+        rest = graph.op("Slice", x, length, self.nn.size(x, 1), graph.ints(1))
+        parts = self.nn.head(x, length, axis=1), rest
+        self._joined[parts] = x
+        return parts
+
+    def part_rope(self, rope: Rope, length: Value) -> tuple[Rope, Rope]:
+        (cos, other_cos), (sin, other_sin) = self.part(rope.cos, length), self.part(rope.sin, length)
+        return rope._replace(cos=cos, sin=sin), rope._replace(cos=other_cos, sin=other_sin)
+
+    def _masked_attention(self, query: Value, key: Value, value: Value, key_mask: Value) -> Value:
+        """Puts the mask into extra channels of the keys, since the flash attention kernels take no mask.
+
+        Those channels are ones in a query, and far below zero in a masked key, whose share is then exactly 0.
+        """
+        nn, graph, wider = self.nn, self.graph, self.head_width + _MASK_CHANNELS
+
+        def number(value: float | Sequence[float]) -> Value:
+            return nn.narrow(graph.floats(value))
+
+        def padded(x: Value) -> Value:
+            return graph.op("Pad", self._by_head(x), graph.ints(0, 0, 0, 0, 0, 0, 0, _MASK_CHANNELS))
+
+        extra = number([0.0] * self.head_width + [1.0] * _MASK_CHANNELS)
+        penalty = graph.op("Mul", graph.op("Sub", key_mask, number(1.0)), number(_MASK_PENALTY))
+        # The kernel divides the scores by the root of the wider head's width.
+        query = graph.op("Mul", padded(query), number((wider / self.head_width) ** 0.5))
+        operands = (
+            graph.op("Add", query, extra),
+            graph.op("Add", padded(key), graph.op("Mul", nn.reshape(penalty, 0, 0, 1, 1), extra)),
+            padded(value),
+        )
+        query, key, value = (nn.reshape(x, 0, 0, self.heads * wider) for x in operands)
+        mixed = nn.reshape(nn.attention(query, key, value, self.heads, wider), 0, 0, self.heads, wider)
+        return self._from_heads(nn.span(mixed, 3, 0, self.head_width))
+
+    def _by_head(self, x: Value) -> Value:
+        return self.nn.reshape(x, 0, 0, self.heads, self.head_width)
+
+    def _from_heads(self, x: Value) -> Value:
+        return self.nn.reshape(x, 0, 0, self.width)
