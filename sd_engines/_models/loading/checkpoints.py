@@ -10,15 +10,21 @@ from ..model import Model
 from ..registry import FAMILIES
 from ..unet.yaml_format import prediction_type_beside
 
-_FAMILIES = "an SD 1.x, SD 2.x, SDXL, SSD-1B, Vega or SD3 checkpoint"
+_USE_A_KNOWN_ONE = "Use a checkpoint of {}.".format(
+    ", ".join(each.title for family in FAMILIES if family.read_single_file for each in family.pipeline_types)
+)
 _OTHER_FILES = {
     r"(^|[._])(lora|hada|lokr)[._]": (
         "a LoRA, not a checkpoint",
         "Give its base model, with the LoRA after --lora or in loras.",
     ),
-    r"^(double|single)_(transformer_)?blocks\.|diffusion_model\.double_blocks\.": (
-        "a FLUX model, which has no engines",
-        f"Use {_FAMILIES}.",
+    r"(^|diffusion_model\.)(double|single)_blocks\.": (
+        "a relative of Flux that has no engines, such as Chroma or HunyuanVideo",
+        _USE_A_KNOWN_ONE,
+    ),
+    r"^single_transformer_blocks\.": (
+        "a transformer under diffusers' names, whose engines need its config",
+        "Give the folder that has it and its config.json.",
     ),
     r"patchify_proj\.": (
         "LTX-Video, whose engines need its configs",
@@ -51,7 +57,7 @@ def read_checkpoint(weights: Weights, subject: str, path: Path | None, like: Arc
     raise EngineError(
         f"Unknown architecture: {subject} has no known denoiser among its {len(weights)} tensors "
         f"({examples}).",
-        remedy=f"Use {_FAMILIES}.",
+        remedy=_USE_A_KNOWN_ONE,
     )
 
 

@@ -80,8 +80,8 @@ def test_a_folder_that_is_damaged_or_could_run_code(refused, folder):
     index = json.loads((file := Path("copy/model_index.json")).read_text())
     file.write_text(json.dumps(index | {"unet": ["my_unet", "MyUNet"]}))
     assert "brings code of its own" in refused("copy", *QUICK)
-    file.write_text(json.dumps(index | {"_class_name": "FluxPipeline"}))
-    assert "is a FluxPipeline" in refused("copy", *QUICK)
+    file.write_text(json.dumps(index | {"_class_name": "HiDreamImagePipeline"}))
+    assert "is a HiDreamImagePipeline" in refused("copy", *QUICK)
 
 
 @pytest.mark.parametrize(

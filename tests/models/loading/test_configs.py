@@ -114,7 +114,7 @@ def test_a_text_encoder_with_absurdly_many_layers_is_refused(folder, option, run
 def test_a_config_that_is_refused(run, monkeypatch):
     monkeypatch.setattr("sd_engines._models.bridge.MAX_TENSORS", 1000)
     for text, words in (
-        ('{"_class_name": "FluxTransformer2DModel"}', "which has no engines"),
+        ('{"_class_name": "HiDreamImageTransformer2DModel"}', "which has no engines"),
         (
             '{"_class_name": "UNet2DConditionModel", "block_out_channels": [-1]}',
             "cannot build its architecture",

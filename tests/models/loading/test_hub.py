@@ -66,9 +66,9 @@ def test_a_wrong_name_says_so_and_a_path_never_reaches_the_hub(fetched, run):
 
 def test_a_model_that_has_no_engines_is_named_and_not_fetched(fetched):
     small.sd().vae.save_pretrained(folder := Path("hub", COMMITS[None]))
-    (folder / "config.json").write_text('{"_class_name": "FluxTransformer2DModel"}')
+    (folder / "config.json").write_text('{"_class_name": "HiDreamImageTransformer2DModel"}')
     for source in ("someone/model", folder):
-        with pytest.raises(EngineError, match="FluxTransformer2DModel, which has no engines"):
+        with pytest.raises(EngineError, match="HiDreamImageTransformer2DModel, which has no engines"):
             read_model(source)
     assert fetched() == []
 

@@ -58,7 +58,7 @@ FILES = {
     "is a VAE, not a checkpoint": lambda x: save(parts.vae().state_dict()),
     "is an embedding": lambda x: save({"emb_params": ONE}),
     "is a text encoder": lambda x: save({"text_model.final_layer_norm.bias": ONE}),
-    "is a FLUX model": lambda x: save({"double_blocks.0.img_attn.qkv.weight": ONE}),
+    "is a relative of Flux": lambda x: save({"double_blocks.0.img_attn.qkv.weight": ONE}),
     "Unknown architecture": lambda x: save({"body.0.rdb1.conv1.weight": ONE}),
     "over 67,108,864 bytes of header": lambda x: (2**40).to_bytes(8, "little") + b"{}",
     "67,108,864 bytes of header": lambda x: zipped(
