@@ -1,5 +1,6 @@
 """A mapping of names to tensors whose shapes are known before any tensor is read."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -97,28 +98,40 @@ class Weights(Mapping[str, torch.Tensor]):
     def only(self, is_wanted: Callable[[str], bool]) -> "Weights":
         return self.renamed({name: name for name in self if is_wanted(name)})
 
-    def split(self, new_names: Mapping[str, Sequence[str]]) -> "Weights":
-        """Renames each listed tensor. One with several new names is split by rows into equal views."""
-        divisible = {
-            old: new for old, new in new_names.items() if sum(self.shapes.get(old, ())[:1]) % len(new) == 0
-        }
-        pieces = {name: (index, len(new)) for new in divisible.values() for index, name in enumerate(new)}
-        old_names = {name: name for name in self if name not in divisible and name not in pieces}
-        wholes = self.renamed(old_names | {name: old for old, new in divisible.items() for name in new})
+    def split(
+        self, new_names: Mapping[str, Sequence[str]], shares: Mapping[str, Sequence[int]] | None = None
+    ) -> "Weights":
+        """Renames each listed tensor. One with several new names is split by rows into views.
 
-        def shape(name: str) -> Shape:
-            whole, (_, count) = wholes.shapes[name], pieces.get(name, (0, 1))
-            return (*(rows // count for rows in whole[:1]), *whole[1:])
+        Those are equal, unless `shares` has the proportions of their rows under the old name.
+        """
+        spans: dict[str, tuple[int, int]] = {}
+        labels: dict[str, str] = {}
+        old_names: dict[str, str] = {}
+        for old, new in new_names.items():
+            parts = (shares or {}).get(old) or [1] * len(new)
+            unit, left_over = divmod(sum(self.shapes.get(old, ())[:1]), sum(parts))
+            if left_over:
+                continue
+            old_names |= dict.fromkeys(new, old)
+            for index, end in enumerate(itertools.accumulate(parts) if len(new) > 1 else ()):
+                spans[new[index]] = (end - parts[index]) * unit, parts[index] * unit
+                labels[new[index]] = f" (part {index + 1} of {len(new)})"
+        taken = {*old_names, *old_names.values()}
+        wholes = self.renamed({name: name for name in self if name not in taken} | old_names)
+        spans = {name: span for name, span in spans.items() if wholes.shapes.get(name)}
 
         def read(name: str) -> torch.Tensor:
-            index, count = pieces.get(name, (0, 1))
-            return wholes[name] if count == 1 else wholes[name].detach().chunk(count)[index]
+            whole = wholes[name]
+            return whole.detach().narrow(0, *spans[name]) if name in spans else whole
 
-        def origin(name: str) -> str:
-            index, count = pieces.get(name, (0, 1))
-            return wholes.origin(name) + f" (part {index + 1} of {count})" * (count > 1)
-
-        return replace(wholes, shapes={name: shape(name) for name in wholes}, _read=read, origin=origin)
+        shapes = {name: (rows, *wholes.shapes[name][1:]) for name, (_, rows) in spans.items()}
+        return replace(
+            wholes,
+            shapes={**wholes.shapes, **shapes},
+            _read=read,
+            origin=lambda name: wholes.origin(name) + labels.get(name, ""),
+        )
 
     def reshaped(self, new_shapes: Mapping[str, Shape]) -> "Weights":
         def read(name: str) -> torch.Tensor:
