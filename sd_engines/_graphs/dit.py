@@ -4,7 +4,7 @@ The residual stream is fp32 in every precision, since it grows from block to blo
 Norms, modulation and RoPE are fp32 too. Linear layers and attention are in the graph's precision.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .builder import Value
@@ -114,7 +114,13 @@ class DiTLayers:
     def swiglu(self, gate: str, up: str, x: Value) -> Value:
         """Writes the hidden tokens of a gated MLP, from the names of its two first layers."""
         nn = self.nn
-        return self.graph.op("Mul", nn.silu(nn.project(gate, x)), nn.project(up, x))
+        return self._on_rows(
+            x, lambda x: self.graph.op("Mul", nn.silu(nn.project(gate, x)), nn.project(up, x)), up
+        )
+
+    def activated(self, layer: str, x: Value, activation: Callable[[Value], Value]) -> Value:
+        """Writes a linear layer and its activation."""
+        return self._on_rows(x, lambda x: activation(self.nn.project(layer, x)), layer)
 
     def join(self, first: Value, second: Value) -> Value:
         """Lays two streams end to end. Joining what `part` has just parted costs nothing."""
@@ -122,8 +128,10 @@ class DiTLayers:
 
     def part(self, x: Value, length: Value) -> tuple[Value, Value]:
         """Returns the first `length` tokens, and the others."""
-        graph = self.graph
-        rest = graph.op("Slice", x, length, self.nn.size(x, 1), graph.ints(1))
+        graph, total = self.graph, self.nn.size(x, 1)
+        rest = graph.op("Slice", x, length, total, graph.ints(1))
+        # TensorRT cannot tell that this part is never empty, and warns of any reshape to its size.
+        rest = self.nn.reshape(rest, 0, graph.op("Max", graph.op("Sub", total, length), graph.ints(1)), -1)
         parts = self.nn.head(x, length, axis=1), rest
         self._joined[parts] = x
         return parts
@@ -157,6 +165,11 @@ class DiTLayers:
         query, key, value = (nn.reshape(x, 0, 0, self.heads * wider) for x in operands)
         mixed = nn.reshape(nn.attention(query, key, value, self.heads, wider), 0, 0, self.heads, wider)
         return self._from_heads(nn.span(mixed, 3, 0, self.head_width))
+
+    def _on_rows(self, x: Value, write: Callable[[Value], Value], layer: str) -> Value:
+        """Writes on one matrix, since a reshape after a GEMM keeps TensorRT from fusing the activation."""
+        nn, (outputs, inputs) = self.nn, self.nn.shape(f"{layer}.weight")
+        return nn.reshape(write(nn.reshape(x, -1, inputs)), self.graph.op("Shape", x, end=-1), outputs)
 
     def _by_head(self, x: Value) -> Value:
         return self.nn.reshape(x, 0, 0, self.heads, self.head_width)

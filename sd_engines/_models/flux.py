@@ -356,11 +356,13 @@ class FluxWriter(DiTWriter[Flux]):
         return self.modulations(f"{name}.norm", 1)[0]
 
     def feed_forward(self, name: str, x: Value) -> Value:
-        return parts.feed_forward(self.nn, name, x)
+        return self.nn.project(
+            f"{name}.net.2", self.dit.activated(f"{name}.net.0.proj", x, self.nn.gelu_tanh)
+        )
 
     def parallel_mlp(self, name: str, x: Value) -> tuple[str, Value]:
         """Returns the name of a single block's output layer, and the hidden tokens of its MLP."""
-        return f"{name}.proj_out", self.nn.gelu_tanh(self.nn.project(f"{name}.proj_mlp", x))
+        return f"{name}.proj_out", self.dit.activated(f"{name}.proj_mlp", x, self.nn.gelu_tanh)
 
     def modulations(self, name: str, count: int) -> list[Modulation]:
         return self.dit.modulations(self.nn.project(f"{name}.linear", self.time), count)
