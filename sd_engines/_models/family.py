@@ -59,6 +59,8 @@ class Family:
     """
     pipeline_types: Sequence[PipelineType] = ()
     read_prompt: ReadPrompt | None = None
+    rescales_timestep: bool = False
+    """Whether pipelines pass the model another number than the scheduler's timestep, as Flux's do."""
 
     def among(self, weights: Weights) -> Weights:
         """Returns those of the whole model's tensors that `read` takes."""

@@ -556,6 +556,7 @@ FAMILIES = (
         layouts={"flux1": Flux(), "flux1-short": Flux(double_depth=1, single_depth=2)},
         read_single_file=lambda weights, _path, _like: read_checkpoint(weights),
         read_prompt=lambda _pipe, encoded: Conditioning(encoded[0], y=encoded[1]),
+        rescales_timestep=True,
         pipeline_types=[
             PipelineType(
                 "Flux.1",

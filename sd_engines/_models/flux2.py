@@ -170,6 +170,7 @@ FAMILIES = (
         },
         read_single_file=lambda weights, _path, _like: read_checkpoint(weights),
         read_prompt=lambda _pipe, encoded: Conditioning(encoded[0]),
+        rescales_timestep=True,
         pipeline_types=[
             PipelineType(
                 "Flux.2 Klein",

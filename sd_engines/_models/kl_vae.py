@@ -230,4 +230,6 @@ FAMILIES = (
         "decoder",
         layouts={"vae-decoder": KLHalf(is_decoder=True, in_channels=4, out_channels=3)},
     ),
+    Family("AutoencoderKLFlux2", Role.VAE_ENCODER, read_encoder, "encoder"),
+    Family("AutoencoderKLFlux2", Role.VAE_DECODER, read_decoder, "decoder"),
 )

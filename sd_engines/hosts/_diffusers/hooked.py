@@ -67,7 +67,7 @@ class HookedModel:
     ) -> None:
         """`on_job` is called by the first model that a pipeline's call runs."""
         self.module = component.get_submodule(family.part)
-        self.role = family.role
+        self.role, self._rescales_timestep = family.role, family.rescales_timestep
         self.report = Report()
         """What has run the model's calls so far."""
         self.owners = Owners()
@@ -177,7 +177,11 @@ class HookedModel:
             return call
 
         schedule = settings.sampling.schedule if job and self.role.runs_every_step else None
-        step = settings.sampling.step(arguments["timestep"]) if schedule and "timestep" in arguments else None
+        step = None
+        if schedule and self._rescales_timestep:
+            step = settings.sampling.current_step()
+        elif schedule and "timestep" in arguments:
+            step = settings.sampling.step(arguments["timestep"])
         if job and schedule and self.role is Role.DENOISER:
             served = server.serve(make_call, schedule, step and step._replace(cache=job.step_cache))
             job.control_cache.after_denoiser(served, step)

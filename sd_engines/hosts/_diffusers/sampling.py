@@ -62,6 +62,14 @@ class Sampling:
             return None
         return Step(self.schedule, self._pass, number, len(self._levels))
 
+    def current_step(self) -> Step | None:
+        """The step that the scheduler is about to take, for a model whose timestep does not tell."""
+        scheduler: Any = getattr(self._pipe(), "scheduler", None)
+        if not hasattr(scheduler, "step_index"):
+            return None
+        place = scheduler.step_index or getattr(scheduler, "begin_index", None) or 0
+        return self.step(scheduler.timesteps[place]) if place < len(scheduler.timesteps) else None
+
     def encode_prompts(self) -> list[Conditioning]:
         return encode_prompts(self._pipe())
 

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 import torch
 from PIL import Image
-from transformers import CLIPTokenizer, PreTrainedTokenizerFast
+from transformers import CLIPTokenizer, PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from tests.support import models, parts
 
@@ -68,6 +68,35 @@ def sd3(version="3"):
         *(parts.clip(8, projection=8), clip_tokenizer()),
         *(parts.clip(16, projection=16, hidden_act="gelu"), clip_tokenizer()),
         *(parts.t5(), t5_tokenizer()),
+    )
+
+
+def flux(kind=diffusers.FluxPipeline, transformer=None, **others):
+    return kind(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        vae=parts.vae(latent_channels=4, shift_factor=0.1, use_quant_conv=False, use_post_quant_conv=False),
+        text_encoder=parts.clip(),
+        tokenizer=clip_tokenizer(),
+        text_encoder_2=parts.t5(),
+        tokenizer_2=t5_tokenizer(),
+        transformer=transformer or parts.flux(),
+        **others,
+    )
+
+
+def flux2(transformer=None):
+    """Its text encoder has the 27 layers that the pipeline reads, and is guided, as Klein's base model is."""
+    tokenizer, layers = t5_tokenizer(), {"num_hidden_layers": 28, "intermediate_size": 8, "head_dim": 8}
+    tokenizer.chat_template = "{{ messages[0].content }} blue"
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    config = Qwen3Config(vocab_size=8, hidden_size=parts.T5_WIDTH // 3, **layers, **heads)
+    widths = {"block_out_channels": (16, 16, 32, 32), "latent_channels": 4, "norm_num_groups": 8}
+    return diffusers.Flux2KleinPipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        parts.seeded(lambda: diffusers.AutoencoderKLFlux2(**widths)),
+        parts.seeded(lambda: Qwen3ForCausalLM(config)),
+        tokenizer,
+        transformer or parts.flux2(),
     )
 
 
