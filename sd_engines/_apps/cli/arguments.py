@@ -181,7 +181,16 @@ def _doctor(doctor: argparse.ArgumentParser) -> None:
 
 def _add_image_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompt", metavar="TEXT", help="what to generate; the built-in model can do without")
+    prompt = parser.add_mutually_exclusive_group().add_argument
+    prompt("--prompt", metavar="TEXT", help="what to generate; the built-in model can do without")
+    prompt("--prompts", metavar="FILE", help="a prompt on each line; a second run draws only what is missing")
+    add(
+        "--ray",
+        nargs="?",
+        const="",
+        metavar="ADDRESS",
+        help="spread --prompts over the GPUs of a Ray cluster (default: start Ray on this machine)",
+    )
     add("--negative-prompt", default="", metavar="TEXT", help="what to steer away from")
     add("--size", type=_size, metavar="WxH", help="pixels (default: the model's)")
     add("--steps", type=_count, metavar="N", help="of denoising (default: the pipeline's)")

@@ -1,19 +1,17 @@
 """Implements `sd-engines generate`."""
 
-import logging
-from pathlib import Path
 from typing import Any
 
+from ..._base.errors import EngineError
 from ..._base.progress import SubProgress
-from .. import builtin_model
 from ..generate.comparison import Comparison
 from ..generate.loading import silence_library_advice
-from ..generate.output import Output, OutputWriter
+from ..generate.output import OutputWriter
 from ..generate.pipeline import AcceleratedPipeline, PipelineOptions
 from ..generate.request import GenerationRequest, read_image
+from ..generate.source import warn_of_unknown_prompts
 from ..terminal import print_json, print_table, shown_progress
-
-_log = logging.getLogger(__name__)
+from .generate_list import generate_list
 
 
 def generate_command(
@@ -29,18 +27,27 @@ def generate_command(
     count: int,
     out: str,
     compare: bool,
+    prompts: str | None,
+    ray: str | None,
     as_json: bool,
     **fields: Any,
 ) -> int:
     silence_library_advice()
-    options = PipelineOptions.parse(model, config, loras, backend, precision, step_cache, device, store)
-    source = options.source
+    flags: dict[str, Any] = {"model": model, "config": config, "loras": loras, "backend": backend}
+    flags |= {"precision": precision, "step_cache": step_cache, "device": device, "store": store}
     request = GenerationRequest(image=None if image is None else read_image(image), **fields)
+    if prompts is not None:
+        if compare:
+            raise EngineError("--compare does not go with --prompts.", remedy="Compare with one --prompt.")
+        return generate_list(prompts, ray, flags, request, count, out, as_json)
+    if ray is not None:
+        raise EngineError("--ray spreads a list over its workers.", remedy="Give one with --prompts FILE.")
+
+    options = PipelineOptions.parse(**flags)
+    source = options.source
     request.check(source)
     writer = OutputWriter(out, source.type.suffix, count)
-    if source.is_built_in and request.prompt not in (None, *(scene.prompt for scene in builtin_model.SCENES)):
-        example = builtin_model.SCENES[0].prompt
-        _log.warning('The built-in model knows only prompts like "%s". For others, name a MODEL.', example)
+    warn_of_unknown_prompts(source, [request.prompt])
 
     pipeline = AcceleratedPipeline(options)
     all_params = request.resolve(source, pipeline.pipe, count)
@@ -58,7 +65,7 @@ def generate_command(
             share = SubProgress(progress, index / count, (index + 1) / count, f"{index + 1} of {count}")
             output = (comparison or pipeline).generate(params, share)
         path = writer.save(output, index)
-        results.append(_to_json(output, path))
+        results.append({"path": str(path.absolute()), **output.to_json()})
         summaries |= dict.fromkeys(output.summaries())
         if not as_json:
             print(f"Saved {path} (seed {params.seed})", flush=True)
@@ -71,16 +78,3 @@ def generate_command(
             print()
             print_table(comparison.rows())
     return 0
-
-
-def _to_json(output: Output, path: Path) -> dict[str, object]:
-    return {
-        "path": str(path.absolute()),
-        "prompt": output.params.prompt,
-        "seed": output.params.seed,
-        "parameters": output.parameters,
-        "parts": {
-            role.value: {"engines": list(report.engines), "fallbacks": report.reasons}
-            for role, report in output.reports.items()
-        },
-    }

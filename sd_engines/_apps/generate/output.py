@@ -8,12 +8,13 @@ import re
 import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
-from ..._base.errors import EngineError, encodable, one_line
+from ..._base.errors import EngineError, encodable, one_line, require_extra
 from ..._base.precision import Precision
 from ..._models.architecture import Role
 from ..._models.lora.files import Lora
@@ -27,6 +28,7 @@ Pixels = NDArray[np.float32]
 
 _MEDIA_SUFFIXES = (".png", ".mp4", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".webm", ".mov", ".mkv", ".avi")
 _STEM_LETTERS = 48
+_PNG_RECORD, _MP4_RECORD = "sd-engines", "description"
 _QUALITY = "17"
 """x264's constant rate factor, at which the loss hardly shows."""
 
@@ -77,15 +79,57 @@ class Output:
         names = (role.value.replace("-", " ").replace("vae", "VAE") for role in self.reports)
         return [f"The {name} {x.summary()}." for name, x in zip(names, self.reports.values(), strict=True)]
 
-    def encoded(self) -> bytes:
-        """Returns the bytes of a PNG, or for a video of an MP4."""
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "prompt": self.params.prompt,
+            "seed": self.params.seed,
+            "parameters": self.parameters,
+            "parts": {
+                role.value: {"engines": list(report.engines), "fallbacks": report.reasons}
+                for role, report in self.reports.items()
+            },
+        }
+
+    def encoded(self, record: str = "") -> bytes:
+        """Returns the bytes of a PNG, or for a video of an MP4, from which `read_record` gets `record`."""
         levels = (255 * self.pixels).round().astype(np.uint8)
         if self.params.fps:
-            return _mp4(levels, self.params.fps, self.parameters)
+            return _mp4(levels, self.params.fps, self.parameters, record)
         file, texts = io.BytesIO(), PngImagePlugin.PngInfo()
         texts.add_text("parameters", self.parameters)
+        if record:
+            texts.add_text(_PNG_RECORD, record)
         Image.fromarray(levels).save(file, "PNG", pnginfo=texts)
         return file.getvalue()
+
+
+def read_record(path: Path) -> str | None:
+    """Returns the record in a PNG or MP4, which is empty if it has none. None means a damaged file."""
+    if path.suffix == ".mp4":
+        require_extra("video", "av", "Reading MP4")
+        import av
+
+        try:
+            with av.open(path) as container:  # the index comes last, so a file that is cut short has none
+                return str(container.metadata.get(_MP4_RECORD, "")) if container.duration else None
+        except av.FFmpegError:
+            return None
+    try:
+        with Image.open(path) as image:
+            record = str(image.info.get(_PNG_RECORD, ""))
+            image.verify()
+    except Exception:  # each of Pillow's decoders fails in its own way
+        return None
+    return record
+
+
+def stem_for(prompt: str) -> str:
+    """The prompt's first words, for a file's name."""
+    return "-".join(re.findall(r"\w+", prompt.lower()))[:_STEM_LETTERS].rstrip("-") or "untitled"
+
+
+def is_a_file_name(out: Path) -> bool:
+    return out.suffix.lower() in _MEDIA_SUFFIXES and not out.is_dir()
 
 
 def _quoted(value: object) -> str:
@@ -93,12 +137,14 @@ def _quoted(value: object) -> str:
     return json.dumps(text, ensure_ascii=False) if set(text) & set(',:\n"') else text
 
 
-def _mp4(frames: NDArray[np.uint8], fps: int, comment: str) -> bytes:
+def _mp4(frames: NDArray[np.uint8], fps: int, comment: str, record: str) -> bytes:
     import av
 
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         container.metadata["comment"] = comment
+        if record:
+            container.metadata[_MP4_RECORD] = record
         stream = container.add_stream("h264", rate=fps, options={"crf": _QUALITY})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"  # the only one that every player takes
@@ -115,15 +161,14 @@ class OutputWriter:
         self._folder, self._suffix = path, suffix
         self._stems: list[str] = []
         try:
-            if path.suffix.lower() in _MEDIA_SUFFIXES and not path.is_dir():
+            if is_a_file_name(path):
                 self._name_files(path, count)
-            _try_writing_in(self._folder)
+            try_writing_in(self._folder)
         except OSError as error:
-            raise _unwritable(path, error) from error
+            raise unwritable(path, error) from error
 
     def save(self, output: Output, index: int) -> Path:
-        words = "-".join(re.findall(r"\w+", output.params.prompt.lower()))[:_STEM_LETTERS].rstrip("-")
-        return self.write(output.encoded(), f"{words or 'untitled'}-{output.params.seed}", index)
+        return self.write(output.encoded(), f"{stem_for(output.params.prompt)}-{output.params.seed}", index)
 
     def write(self, data: bytes, stem: str, index: int = 0) -> Path:
         """Writes a new file, named `stem` unless --out gave a name. A name that is taken gets a number."""
@@ -135,7 +180,7 @@ class OutputWriter:
             while not _created(path, data):
                 path = self._folder / f"{stem}-{next(numbers)}{self._suffix}"
         except OSError as error:
-            raise _unwritable(path, error) from error
+            raise unwritable(path, error) from error
         return path
 
     def _name_files(self, path: Path, count: int) -> None:
@@ -153,7 +198,7 @@ class OutputWriter:
                 )
 
 
-def _try_writing_in(folder: Path) -> None:
+def try_writing_in(folder: Path) -> None:
     with provisional_folder(folder):
         # Where Windows denies access, `tempfile` tries two billion names before it says so.
         probe = folder / f".{uuid.uuid4().hex[:8]}.tmp"
@@ -175,7 +220,7 @@ def _created(path: Path, data: bytes) -> bool:
     return True
 
 
-def _unwritable(path: Path, error: OSError) -> EngineError:
+def unwritable(path: Path, error: OSError) -> EngineError:
     return EngineError(
         f"Cannot write to {path}: {error.strerror or one_line(error)}.", remedy="Give another --out."
     )

@@ -1,6 +1,8 @@
 """Finds the pipeline that a user names, and downloads it without the code or pickles that come with it."""
 
+import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from ..._weights.configs import read_config
 from ..._weights.files import open_any
 from ..._weights.lazy import Weights
 from .. import builtin_model
+
+_log = logging.getLogger(__name__)
 
 SD3_T5 = "text_encoder_3"
 
@@ -88,6 +92,12 @@ class PipelineSource:
                 x.parent.name for x in self.path.glob(f"*/{CONFIG}") if _is_loaded(index.get(x.parent.name))
             ]
         self.pipeline.downloaded(names, also=_SMALL_FILES, suffixes=[".safetensors"])
+
+
+def warn_of_unknown_prompts(source: PipelineSource, prompts: Iterable[str | None]) -> None:
+    known = [scene.prompt for scene in builtin_model.SCENES]
+    if source.is_built_in and not set(prompts) <= {None, *known}:
+        _log.warning('The built-in model knows only prompts like "%s". For others, name a MODEL.', known[0])
 
 
 def _is_loaded(entry: object) -> bool:
