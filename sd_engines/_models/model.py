@@ -53,7 +53,7 @@ class Model:
             raise EngineError(
                 f"{len(weights.integers)} of the {family} model's tensors, such as {min(weights.integers)}, "
                 "hold integers.",
-                remedy="Use a checkpoint in fp32, fp16, bf16 or fp8, not a quantised one.",
+                remedy="Use a checkpoint in fp32, fp16, bf16 or fp8, or in INT8 as ComfyUI saves it.",
             )
         if weights.shapes != architecture.weight_shapes:
             raise Misfit.of(architecture, weights)

@@ -13,6 +13,7 @@ from .._base.errors import EngineError
 from . import safetensors_format, torch_format
 from .configs import read_config
 from .lazy import Weights
+from .quantised_files import with_scales_joined
 from .validation import START_BYTES, require_downloaded, unreadable
 
 _FORMATS = (safetensors_format, torch_format)
@@ -82,7 +83,11 @@ def is_index(path: Path) -> bool:
 
 
 def open_any(path: Path) -> Weights:
-    """Opens a whole file, an index, or a shard whose index is beside it."""
+    """Opens a whole file, an index, or a shard whose index is beside it. Scales join their weights."""
+    return with_scales_joined(_open_with_shards(path), path)
+
+
+def _open_with_shards(path: Path) -> Weights:
     if is_index(path):
         return _open_shards(path)
     if _SHARD.search(path.name) and path.is_file():

@@ -1,13 +1,15 @@
 """A mapping of names to tensors whose shapes are known before any tensor is read."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
 
 from .._base.errors import EngineError
+from .._base.precision import Precision
+from .quantised import QuantisedWeight, Storage, Stored, as_floats, storage_of, values_of
 
 Shape = tuple[int, ...]
 
@@ -22,8 +24,10 @@ _FLOATS = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Weights(Mapping[str, torch.Tensor]):
+    """Indexing gives floats. `stored` gives a quantised weight as it is, for engines that take it so."""
+
     shapes: Mapping[str, Shape]
-    _read: Callable[[str], torch.Tensor]
+    _read: Callable[[str], Stored]
     types: Mapping[str, str] = field(default_factory=dict)
     """Each tensor's type as it is stored, such as "fp16". Computed tensors have no entry."""
     are_mapped: bool = False
@@ -32,6 +36,8 @@ class Weights(Mapping[str, torch.Tensor]):
     origin: Callable[[str], str] = str
     """Gives the name that a tensor has in the source, or would have if the source lacks it."""
     metadata: Mapping[str, str] = field(default_factory=dict)
+    storages: Mapping[str, Storage] = field(default_factory=dict)
+    """The form of each quantised weight."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, object]) -> "Weights":
@@ -39,27 +45,30 @@ class Weights(Mapping[str, torch.Tensor]):
         kept = {
             name: value
             for name, value in state_dict_in(tensors).items()
-            if isinstance(name, str) and isinstance(value, torch.Tensor)
+            if isinstance(name, str) and isinstance(value, torch.Tensor | QuantisedWeight)
         }
         if not kept:
             raise EngineError(
                 "The mapping holds no named torch tensors.", remedy="Pass a model's state_dict()."
             )
-        if empty := next((name for name, tensor in kept.items() if tensor.is_meta), None):
+        if empty := next((name for name, tensor in kept.items() if values_of(tensor).is_meta), None):
             raise EngineError(
                 f"{empty} is on the meta device and holds no values.", remedy="Load the weights first."
             )
         shapes = {name: tuple(tensor.shape) for name, tensor in kept.items()}
-        return cls(shapes, kept.__getitem__, {name: type_name(x.dtype) for name, x in kept.items()})
+        types = {name: type_name(values_of(x).dtype) for name, x in kept.items()}
+        storages = {name: storage for name, x in kept.items() if (storage := storage_of(x))}
+        return cls(shapes, kept.__getitem__, types, storages=storages)
 
     @classmethod
     def gathered(cls, sources: Mapping[str, "Weights"]) -> "Weights":
         """Takes each name's tensor from its own source, as for shards."""
         return cls(
             {name: source.shapes[name] for name, source in sources.items()},
-            lambda name: sources[name][name],
+            lambda name: sources[name].stored(name),
             {name: source.types[name] for name, source in sources.items() if name in source.types},
             any(source.are_mapped for source in sources.values()),
+            storages={name: each.storages[name] for name, each in sources.items() if name in each.storages},
         )
 
     @classmethod
@@ -71,10 +80,17 @@ class Weights(Mapping[str, torch.Tensor]):
 
     @property
     def integers(self) -> set[str]:
-        """The names of the tensors that are not plain floating-point numbers."""
-        return {name for name, dtype in self.types.items() if dtype not in _FLOATS.values()}
+        """The names of the tensors that are neither floating-point numbers nor quantised in a known way."""
+        others = {name for name, dtype in self.types.items() if dtype not in _FLOATS.values()}
+        return others - self.storages.keys()
 
-    def read_by(self, read: Callable[[str], torch.Tensor]) -> "Weights":
+    @property
+    def stored_precision(self) -> Precision | None:
+        """INT8 or FP8 if any weight is quantised so, and INT8 if there are both."""
+        found = {storage.precision for storage in self.storages.values()}
+        return next((each for each in (Precision.INT8, Precision.FP8) if each in found), None)
+
+    def read_by(self, read: Callable[[str], Stored]) -> "Weights":
         return replace(self, _read=read)
 
     def renamed(self, old_names: Mapping[str, str], prefix: str = "") -> "Weights":
@@ -88,6 +104,7 @@ class Weights(Mapping[str, torch.Tensor]):
             shapes={new: self.shapes[old] for new, old in present.items()},
             _read=lambda name: self._read(present[name]),
             types={new: self.types[old] for new, old in present.items() if old in self.types},
+            storages={new: self.storages[old] for new, old in present.items() if old in self.storages},
             origin=lambda name: self.origin(old_names.get(name, prefix + name)),
         )
 
@@ -121,8 +138,8 @@ class Weights(Mapping[str, torch.Tensor]):
         wholes = self.renamed({name: name for name in self if name not in taken} | old_names)
         spans = {name: span for name, span in spans.items() if wholes.shapes.get(name)}
 
-        def read(name: str) -> torch.Tensor:
-            whole = wholes[name]
+        def read(name: str) -> Stored:
+            whole = wholes.stored(name)
             return whole.detach().narrow(0, *spans[name]) if name in spans else whole
 
         shapes = {name: (rows, *wholes.shapes[name][1:]) for name, (_, rows) in spans.items()}
@@ -134,21 +151,36 @@ class Weights(Mapping[str, torch.Tensor]):
         )
 
     def reshaped(self, new_shapes: Mapping[str, Shape]) -> "Weights":
-        def read(name: str) -> torch.Tensor:
-            x = self._read(name)
-            return x.detach().reshape(new_shapes[name]) if name in new_shapes else x
+        def read(name: str) -> Stored:
+            return self[name].detach().reshape(new_shapes[name]) if name in new_shapes else self.stored(name)
 
-        return replace(self, shapes={**self.shapes, **new_shapes}, _read=read)
+        return replace(self.computed(new_shapes, read), shapes={**self.shapes, **new_shapes})
 
-    def in_memory(self) -> "Weights":
+    def computed(self, names: Container[str], read: Callable[[str], Stored]) -> "Weights":
+        """Does as `read_by`, for a `read` that gives these tensors as floats even if they are quantised."""
+        storages = {name: each for name, each in self.storages.items() if name not in names}
+        types = {
+            name: each for name, each in self.types.items() if name in storages or name not in self.storages
+        }
+        return replace(self, _read=read, storages=storages, types=types)
+
+    def in_memory(self, leaving: Container[str] = ()) -> "Weights":
+        """Copies each tensor out of its file as it is read, except those of `leaving`."""
         if not self.are_mapped:
             return self
-        return replace(self, _read=lambda name: self[name].clone(), are_mapped=False)
 
-    def __getitem__(self, name: str) -> torch.Tensor:
+        def read(name: str) -> Stored:
+            return self.stored(name) if name in leaving else self.stored(name).clone()
+
+        return replace(self, _read=read, are_mapped=False)
+
+    def stored(self, name: str) -> Stored:
         if name not in self.shapes:
             raise KeyError(name)
         return self._read(name)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return as_floats(self.stored(name))
 
     def __contains__(self, name: object) -> bool:
         return name in self.shapes

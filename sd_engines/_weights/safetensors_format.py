@@ -8,7 +8,9 @@ from typing import BinaryIO
 import safetensors
 
 from .._base.errors import EngineError, one_line
+from .._base.precision import Precision
 from .lazy import Weights
+from .quantised import Storage
 from .validation import MAX_HEADER_BYTES, MAX_TENSORS, damaged, require_within, truncated
 
 _LENGTH_BYTES = 8
@@ -49,6 +51,11 @@ def open_weights(path: Path, file: BinaryIO) -> Weights:
         {name: _TYPE_NAMES.get(code := each.get_dtype(), code.lower()) for name, each in headers.items()},
         are_mapped=True,
         metadata=opened.metadata() or {},
+        storages={
+            name: Storage(Precision.FP8)
+            for name, each in headers.items()
+            if each.get_dtype() == "F8_E4M3" and len(each.get_shape()) == 2
+        },
     )
 
 

@@ -45,7 +45,7 @@ def truncated(path: Path, evidence: str) -> EngineError:
     return EngineError(f"{path} is cut short: {evidence}.", remedy="Download it again.")
 
 
-def damaged(path: Path, evidence: str) -> EngineError:
+def damaged(path: object, evidence: str) -> EngineError:
     return EngineError(f"{path} is damaged ({evidence}).", remedy="Download it again.")
 
 

@@ -12,6 +12,7 @@ from ..._base.errors import EngineError, one_line
 from ..._weights.configs import Config, read_config
 from ..._weights.files import open_any
 from ..._weights.lazy import Weights
+from ..._weights.quantised_files import with_scales_joined
 from ..._weights.validation import MAX_TENSORS, require_within
 from .. import kl_vae
 from ..architecture import Architecture, Role
@@ -40,7 +41,7 @@ def read_model(
     `like` supplies a UNet's head counts and norm settings if the source comes without a config.
     """
     if isinstance(source, Mapping):
-        return read_checkpoint(Weights.of(source), _MAPPING, None, like)
+        return read_checkpoint(with_scales_joined(Weights.of(source), _MAPPING), _MAPPING, None, like)
     location = ModelLocation.find(source)
     model = replace(_model_at(location, like), name=location.name)
     if needs_values and not model.weights.have_values:
@@ -51,7 +52,7 @@ def read_model(
 def read_like(source: Source, architecture: Denoiser) -> Weights:
     """Returns the source's tensors for an architecture, under its names and without checking them."""
     if isinstance(source, Mapping):
-        subject, weights = _MAPPING, Weights.of(source)
+        subject, weights = _MAPPING, with_scales_joined(Weights.of(source), _MAPPING)
     elif (found := (location := ModelLocation.find(source)).main_weights()) is not None:
         subject, weights = str(location), found
     else:

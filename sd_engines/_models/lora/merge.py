@@ -1,12 +1,15 @@
 """Merges LoRAs into a denoiser's weights as they are read."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from ..._base.errors import EngineError
+from ..._base.precision import Precision
 from ..._weights.lazy import Shape
+from ..._weights.quantised import QuantisedWeight, Stored
 from ..architecture import Role
 from ..model import Model, Source
 from ..unet.architecture import UNetArchitecture
@@ -50,9 +53,11 @@ def with_loras(model: Model, loras: Loras) -> Model:
         return model
     wholes = {half: name for name, pair in halves.items() for half in pair}
 
-    def read(name: str) -> torch.Tensor:
-        if (whole := wholes.get(name, name)) not in stacks:
-            return model.weights[name]
+    changed = {name for name in model.weights if wholes.get(name, name) in stacks}
+    in_int8 = {name: x for name, x in model.weights.storages.items() if x.precision is Precision.INT8}
+
+    def merged(name: str) -> torch.Tensor:
+        whole = wholes.get(name, name)
         names = halves.get(whole, (name,))
         bases = [model.weights[each].detach() for each in names]
         # Machines add up a product in different orders. In fp32 that would show in the fingerprint.
@@ -61,7 +66,17 @@ def with_loras(model: Model, loras: Loras) -> Model:
             weight = delta.applied(weight, strength)
         return weight.chunk(len(names))[names.index(name)].float().contiguous().to(bases[0].device)
 
-    return replace(model, weights=model.weights.read_by(read), name=" + ".join(labels))
+    def read(name: str) -> Stored:
+        if name not in changed:
+            return model.weights.stored(name)
+        if name not in in_int8:
+            return merged(name)
+        # The base is rounded already, so rounding to the nearest would take most of a small change out again.
+        noise = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        return QuantisedWeight.of(merged(name), in_int8[name], noise)
+
+    weights = model.weights.computed(changed - in_int8.keys(), read)
+    return replace(model, weights=weights, name=" + ".join(labels))
 
 
 def _halves_of_modulations(shapes: Mapping[str, Shape]) -> dict[str, tuple[str, ...]]:
