@@ -19,6 +19,7 @@ from .._store.engine import GRAPH_VERSION, Engine, Recipe, WeightMode
 from ._cuda_layers import CudaLayers
 from ._cuda_runner import CudaRunner
 from ._directml_runner import open_stages
+from ._dynamic_layers import DynamicLayers
 from ._graph_file import NEVER_REPLAYED
 from ._integer_layers import IntegerLayers
 from ._layers import FusedLayers
@@ -45,7 +46,7 @@ class OrtBackend:
 
     def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
         progress.report(0.1, "Writing the graph")
-        for stem, graph in write_graphs(model.architecture, recipe, lambda: _layers(model, recipe)):
+        for stem, graph in write_graphs(model, recipe, lambda: _layers(model, recipe)):
             if not model.architecture.is_launch_bound:
                 graph.metadata_props.add(key=NEVER_REPLAYED)
             if recipe.weights is WeightMode.BAKED:
@@ -81,7 +82,7 @@ class OrtBackend:
 def _layers(model: Model, recipe: Recipe) -> Layers:
     shapes, precision = model.weights.shapes, recipe.precision
     if precision.is_quantised:
-        return IntegerLayers(shapes)
+        return IntegerLayers(shapes) if recipe.weights is WeightMode.BAKED else DynamicLayers(shapes)
     return (
         CudaLayers(shapes, precision)
         if recipe.device == "cuda"

@@ -16,15 +16,22 @@ from .._graphs.builder import CONTRIB, GraphBuilder
 from .._graphs.device_weights import DeviceWeights
 from .._graphs.ports import Ports, Tensors
 from .._weights.lazy import Weights
+from ._channels_last_layers import INTEGER_PRODUCT
 from ._filters import Filters, beside_placeholder, split_filters
-from ._integer_layers import INTEGER_PRODUCT
 from ._migration import migrated
 from ._providers import Provider, open_probe, runtime_errors
 
 NEVER_REPLAYED = "never_replayed"
 """Marks a graph whose nodes may not survive in a CUDA graph."""
 
-_NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.int32: np.int32}
+_ELEMENT_TYPES: dict[torch.dtype, type | int] = {
+    torch.float32: np.float32,
+    torch.float16: np.float16,
+    torch.int32: np.int32,
+    torch.int8: np.int8,
+    torch.uint8: np.uint8,
+    torch.float8_e4m3fn: onnx.TensorProto.FLOAT8E4M3FN,  # which NumPy does not have
+}
 
 
 class GraphFile:
@@ -60,7 +67,12 @@ class GraphFile:
     def safe_from_overwriting(self, weights: Weights) -> Weights:
         """Reads the weights into memory if there is room, because a mapped file may be overwritten."""
         size_bytes = sum(port.size_bytes for port in self.ports.weights.values())
-        return weights.in_memory() if free_bytes(self.device) > 2 * size_bytes else weights
+        converted = {
+            each.sources[0]
+            for each in self.ports.weights
+            if each.storage and each.storage != weights.storages.get(each.sources[0])
+        }
+        return weights.in_memory(leaving=converted) if free_bytes(self.device) > 2 * size_bytes else weights
 
     def empty_outputs(self, inputs: Tensors) -> Tensors:
         sizes = self.ports.sizes_of(inputs)
@@ -80,7 +92,7 @@ class GraphFile:
         options = self._options(fixed_axes or {})
         if as_written:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if self._has_integers and _signed_bytes_saturate():
+        if self._has_integers and self.is_baked and _signed_bytes_saturate():
             # Unsigned weights are slower, and right.
             options.add_session_config_entry("session.x64quantprecision", "1")
         if filters:
@@ -148,5 +160,5 @@ def _in_place(tensors: Tensors) -> dict[str, onnxruntime.OrtValue]:
     return values
 
 
-def _place(x: torch.Tensor) -> tuple[str, int, type, tuple[int, ...], int]:
-    return x.device.type, x.device.index or 0, _NUMPY_TYPES[x.dtype], tuple(x.shape), x.data_ptr()
+def _place(x: torch.Tensor) -> tuple[str, int, type | int, tuple[int, ...], int]:
+    return x.device.type, x.device.index or 0, _ELEMENT_TYPES[x.dtype], tuple(x.shape), x.data_ptr()

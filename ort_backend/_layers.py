@@ -8,12 +8,14 @@ from .._graphs.builder import CONTRIB, Value
 from .._graphs.layers import Layers
 from .._graphs.weight_inputs import WeightInput
 from .._weights.lazy import Shape
+from .._weights.quantised import hadamard
 from ._upsampling import assemble
 from ._winograd import FEWEST_CHANNELS, Transforms, plan_tiles, winograd_conv
 
 _RUN_LENGTHS = range(128, 513)
 """The numbers of rows that stay in the CPU's cache, and repay packing the weight for each run."""
 _NARROWEST_IN_RUNS = 256
+_ROTATED_AT_ONCE = 16
 
 
 class CommonLayers(Layers):
@@ -27,6 +29,11 @@ class CommonLayers(Layers):
 
     def rms_norm(self, x: Value, scale: Value, eps: float) -> Value:
         return self.graph.op("SimplifiedLayerNormalization", x, scale, axis=-1, epsilon=eps)
+
+    def after(self, earlier: Value, weight: Value, shape: Shape) -> Value:
+        """Left to itself, the runtime would convert the weights of all layers before it ran the first."""
+        zero = self.graph.op("Mul", self.size(earlier, 0), self.graph.ints(0))
+        return self.graph.op("Reshape", weight, self.graph.op("Add", zero, self.graph.ints(*shape)))
 
 
 class FusedLayers(CommonLayers):
@@ -56,6 +63,16 @@ class FusedLayers(CommonLayers):
         value_bias, gate_bias = graph.op_with_outputs(2, "Split", self.weight(f"{name}.bias"))
         gate = graph.op("BiasGelu", gate, gate_bias, domain=CONTRIB)
         return self.tokens(graph.op("Mul", self.add(value, value_bias), gate), channels)
+
+    def rotated(self, x: Value, channels: int, group: int) -> Value:
+        """Rotates in two passes, since a Hadamard matrix is the Kronecker product of two smaller ones."""
+        if not self._is_tuned or group <= _ROTATED_AT_ONCE:
+            return super().rotated(x, channels, group)
+        across = self.graph.floats(hadamard(group // _ROTATED_AT_ONCE).tolist())
+        within = self.reshape(
+            super().rotated(x, channels, _ROTATED_AT_ONCE), -1, group // _ROTATED_AT_ONCE, _ROTATED_AT_ONCE
+        )
+        return self.reshape(self.graph.op("MatMul", across, within), -1, channels)
 
     def _goes_in_runs(self, name: str) -> bool:
         """The kernel reads all rows for each small block of the weight, so runs of rows are quicker."""

@@ -21,6 +21,7 @@ from .._store.engine import GRAPH_VERSION, Recipe, WeightMode
 from . import _build_log, _process
 from ._bindings import TensorRt, find
 from ._child import BuildSpec, Shapes
+from ._dynamic_layers import DynamicLayers
 from ._layers import TrtLayers
 from ._quantised_layers import QuantisedLayers
 
@@ -49,7 +50,7 @@ class TrtBuilder:
 
     def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
         progress.report(_FIRST_FRACTION, "Writing the graph")
-        graphs = dict(write_graphs(model.architecture, recipe, lambda: _layers(model, recipe)))
+        graphs = dict(write_graphs(model, recipe, lambda: _layers(model, recipe)))
         start, nodes = _FIRST_FRACTION, sum(len(graph.graph.node) for graph in graphs.values())
         for stem, graph in graphs.items():
             end = start + len(graph.graph.node) / nodes * (_LAST_FRACTION - _FIRST_FRACTION)
@@ -132,9 +133,16 @@ def _precisions(trt: TensorRt, gpu_arch: int) -> tuple[Precision, ...]:
 
 
 def _layers(model: Model, recipe: Recipe) -> TrtLayers:
-    if recipe.precision.is_quantised:
-        return QuantisedLayers(model.weights.shapes, recipe.precision)
-    return TrtLayers(model.weights.shapes, recipe.precision, recipe.weights is WeightMode.INPUTS)
+    shapes, precision, are_inputs = (
+        model.weights.shapes,
+        recipe.precision,
+        recipe.weights is WeightMode.INPUTS,
+    )
+    if not precision.is_quantised:
+        return TrtLayers(shapes, precision, are_inputs)
+    return (
+        DynamicLayers(shapes, precision, Precision.FP16) if are_inputs else QuantisedLayers(shapes, precision)
+    )
 
 
 def _graph_to_build(

@@ -65,7 +65,9 @@ class TrtLayers(Layers):
         """Writes GEGLU as two GEMMs, into which the builder fuses the GELU and the gating."""
         if not self._are_inputs:  # the builder splits a constant by itself
             return super().geglu(name, tokens)
-        value, gate = (self._product((name,), tokens, half) for half in _HALVES)
+        return self._gated(*(self._product((name,), tokens, half) for half in _HALVES))
+
+    def _gated(self, value: Value, gate: Value) -> Value:
         # In the form of `gelu`, the builder picks a kernel that it then fails to generate for Turing.
         graph, wide, half = self.graph, self.widen(gate), self.graph.floats(0.5)
         erf = graph.op("Erf", graph.op("Mul", wide, graph.floats(math.sqrt(0.5))))

@@ -119,9 +119,9 @@ class Actions:
         boxes = (value for axis in AXES for value in getattr(profile, axis))
         return [_html.serves(profile), profile.is_static, *boxes]
 
-    def pick_weights(self, weights: str, precision: str) -> Update:
+    def pick_weights(self, weights: str) -> Update:
         """Shows the box for LoRAs only where they are baked in."""
-        return gr.update(visible=self._bakes_loras(weights, precision))
+        return gr.update(visible=self._bakes_loras(weights))
 
     def save_preset(self, name: str, static: bool, *boxes: float | None) -> tuple[str, Update]:
         try:
@@ -159,7 +159,7 @@ class Actions:
                 precision=precision,
                 weights=WEIGHT_CHOICES.get(weights, weights),
                 model=MODEL_CHOICES.get(model, model),
-                loras=loras if self._bakes_loras(weights, precision) else "",
+                loras=loras if self._bakes_loras(weights) else "",
             )
             if preset != CUSTOM:
                 request = replace(request, preset=self._preset(preset))
@@ -249,9 +249,8 @@ class Actions:
             [title for title, mode in WEIGHT_CHOICES.items() if mode in modes],
         )
 
-    def _bakes_loras(self, weights: str, precision: str) -> bool:
-        is_quantised = any(each.is_quantised for each in Precision if each.value == precision)
-        is_baked = is_quantised or WEIGHT_CHOICES.get(weights) == WeightMode.BAKED
+    def _bakes_loras(self, weights: str) -> bool:
+        is_baked = WEIGHT_CHOICES.get(weights) == WeightMode.BAKED
         return is_baked and self._service.selected_model().takes_lora_tags
 
 

@@ -17,7 +17,7 @@ INTRODUCTION = (
 _WEIGHTS = (
     'On "auto", an export tries each back end until an engine is right and faster than PyTorch. Weights '
     '"as inputs" serve every checkpoint and LoRA. "refit" (TensorRT) copies them into the engine as it '
-    'loads. "baked in", like INT8 and FP8, serves only the selected checkpoint with one set of LoRAs.'
+    'loads. "baked in" serves only the selected checkpoint with one set of LoRAs.'
 )
 _BENCHMARK = (
     "Times every kind of engine against PyTorch, on the selected checkpoint. It takes several minutes, "
@@ -136,8 +136,7 @@ class _Tab:
         show_model = event(actions.show_model, choices, [*choices, self.modes_section, self.dump_section])
         hidden_button(MODEL_BUTTON).click(**show_model).then(**show_preset)
         self.preset.change(**show_preset)
-        for control in (self.weights, self.precision):
-            control.change(**event(actions.pick_weights, [self.weights, self.precision], [self.loras]))
+        self.weights.change(**event(actions.pick_weights, [self.weights], [self.loras]))
         for control in ranges:
             control.input(**event(lambda: CUSTOM, [], [self.preset]))
         ends = [box for index, box in enumerate(self.boxes) if index % 3 != 1]

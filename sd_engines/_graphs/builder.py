@@ -32,6 +32,7 @@ ELEMENT_TYPES = {
     Precision.FP8: 17,
 }
 INDEX_TYPE = 6
+BYTE_TYPE = 2
 
 CONTRIB = "com.microsoft"
 """The domain of the operators that ONNX Runtime adds to the standard."""
@@ -62,6 +63,9 @@ class GraphBuilder:
 
     def indices(self, name: str, axes: Axes) -> Value:
         return self._input(name, INDEX_TYPE, axes)
+
+    def unsigned_bytes(self, name: str, axes: Axes) -> Value:
+        return self._input(name, BYTE_TYPE, axes)
 
     def weight(self, name: str, precision: Precision, shape: Sequence[int]) -> Value:
         return self.input(WeightInput((name,)).name, precision, shape)
@@ -102,7 +106,7 @@ class GraphBuilder:
 
         if self.opset > _OPSET and op_type == "Split":
             attributes["num_outputs"] = count
-        if self.opset > _OPSET and op_type.startswith("Reduce"):
+        if self.opset > _OPSET and op_type.startswith("Reduce") and "axes" in attributes:
             inputs += (self.ints(*attributes.pop("axes")),)
         name = f"{op_type}_{len(self._nodes)}"
         outputs = ["" if index in unused else f"{name}:{index}" for index in range(count)]

@@ -13,7 +13,9 @@ import torch
 
 from .._base.precision import Precision
 from .._weights.lazy import Shape
-from .builder import ELEMENT_TYPES, GraphBuilder, Value
+from .._weights.quantised import Storage, hadamard
+from .builder import ELEMENT_TYPES, QUANTISED_OPSET, GraphBuilder, Value
+from .weight_inputs import WeightInput
 
 AxisOrder = Literal["NCHW", "NHWC"]
 
@@ -29,6 +31,13 @@ class Layers:
         self.graph = GraphBuilder()
         self.precision = precision
         self._shapes = weight_shapes
+        self._storages: Mapping[str, Storage] = {}
+
+    def take_quantised(self, storages: Mapping[str, Storage]) -> None:
+        """Makes the graph take these layers' weights in 8 bits. Call it before anything is written."""
+        self._storages = storages
+        if storages:
+            self.graph.opset = QUANTISED_OPSET
 
     def conv(self, name: str, image: Value, stride: int = 1, is_padded: bool = True) -> Value:
         image, pads = self.padded_for(name, image, is_padded)
@@ -64,8 +73,40 @@ class Layers:
     def project(self, name: str, x: Value) -> Value:
         """Writes a linear layer on the last of any number of axes."""
         channels, *rest = self._shapes[f"{name}.weight"]
-        product = self.linear(name, self.reshape(x, -1, math.prod(rest)))
+        if name in self._storages:
+            product = self.quantised_linear(name, x)
+        else:
+            product = self.linear(name, self.reshape(x, -1, math.prod(rest)))
         return self.reshape(product, self.graph.op("Shape", x, end=-1), channels)
+
+    def quantised_linear(self, name: str, x: Value) -> Value:
+        """Dequantises a layer's weight at each call, and multiplies in floats. The result is tokens."""
+        graph, (values, scale) = self.graph, self.quantised_weight(name)
+        tokens = self.rotated(x, self._shapes[f"{name}.weight"][1], self._storages[name].group)
+        scale = self.after(tokens, scale, self._shapes[f"{name}.weight"][:1])
+        weight = self.narrow(graph.op("DequantizeLinear", values, scale, axis=0))
+        return graph.op("Gemm", tokens, weight, *self.bias(name), transB=1)
+
+    def quantised_weight(self, name: str) -> tuple[Value, Value]:
+        """Returns a layer's weight in 8 bits, and the fp32 scale of each of its rows."""
+        values = WeightInput((f"{name}.weight",), storage=self._storages[name])
+        shape = self._shapes[f"{name}.weight"]
+        return self.graph.input(values.name, self._storages[name].precision, shape), self.row_scales(name)
+
+    def row_scales(self, name: str) -> Value:
+        scales = WeightInput((f"{name}.weight",), "row_scales", storage=self._storages[name])
+        return self.graph.input(scales.name, Precision.FP32, self._shapes[f"{name}.weight"][:1])
+
+    def rotated(self, x: Value, channels: int, group: int) -> Value:
+        """Rotates each group of channels on the last axis as ConvRot does, and returns tokens."""
+        if group > 1:
+            matrix = self.narrow(self.graph.floats(hadamard(group).tolist()))
+            x = self.graph.op("MatMul", self.reshape(x, -1, group), matrix)
+        return self.reshape(x, -1, channels)
+
+    def after(self, earlier: Value, weight: Value, shape: Shape) -> Value:
+        """Returns the weight, in such a way that a runtime computes nothing from it before `earlier`."""
+        return weight
 
     def group_norm(self, name: str, image: Value, groups: int, eps: float) -> Value:
         graph = self.graph
@@ -319,10 +360,14 @@ class Layers:
     def weight(self, name: str) -> Value:
         return self.graph.weight(name, self.precision, self._shapes[name])
 
+    def bias(self, layer: str) -> list[Value]:
+        """Returns the layer's bias, or nothing if it has none."""
+        return [self.weight(name)] if (name := f"{layer}.bias") in self._shapes else []
+
     def parameters(self, layer: str) -> list[Value]:
         """Returns the layer's weight, and its bias if it has one."""
-        names = (f"{layer}.weight", f"{layer}.bias")
-        return [self.weight(name) for name in names if name in self._shapes]
+        weight = [self.weight(name)] if (name := f"{layer}.weight") in self._shapes else []
+        return weight + self.bias(layer)
 
     def _in_order(self, **sizes: int) -> list[int]:
         return [sizes[axis] for axis in self.axis_order[1:]]

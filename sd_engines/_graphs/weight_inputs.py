@@ -6,7 +6,11 @@ from typing import Literal, cast
 
 import torch
 
+from .._base.precision import Precision
+from .._weights.quantised import QuantisedWeight, Storage, Stored, as_floats
+
 WEIGHT_PREFIX = "weight:"
+UNSIGNED_ZERO = 128
 
 Form = Literal[
     "",
@@ -18,6 +22,8 @@ Form = Literal[
     "first_columns",
     "last_columns",
     "taps",
+    "row_scales",
+    "bytes",
 ]
 
 
@@ -27,26 +33,43 @@ class WeightInput:
     form: Form = ""
     groups: int = 1
     """Interleaved matrices take turns in this many groups of rows: for attention, one for each head."""
+    storage: Storage | None = None
+    """The form in which the graph takes the weight, if that is quantised. A weight in another is converted.
+
+    Columns and taps are then unsigned bytes with a zero point of 128, for the CPU's integer kernels.
+    """
 
     @property
     def name(self) -> str:
-        derivation = f"{self.form}:{self.groups}:" if self.form else ""
-        return f"{WEIGHT_PREFIX}{derivation}{'+'.join(self.sources)}"
+        derivation = f"{self.form}:{self.groups}:" if self.form or self.storage else ""
+        storage = f"{self.storage.precision}:{self.storage.group}:" if self.storage else ""
+        return f"{WEIGHT_PREFIX}{derivation}{storage}{'+'.join(self.sources)}"
 
     @classmethod
     def parse(cls, name: str) -> "WeightInput":
         *derivation, sources = name.removeprefix(WEIGHT_PREFIX).split(":")
-        form, groups = derivation or ("", "1")
-        return cls(tuple(sources.split("+")), cast(Form, form), int(groups))
+        form, groups, *quantised = derivation or ("", "1")
+        storage = Storage(Precision(quantised[0]), int(quantised[1])) if quantised else None
+        return cls(tuple(sources.split("+")), cast(Form, form), int(groups), storage)
 
     @property
     def is_a_view(self) -> bool:
-        """Whether the input can be derived without allocating memory."""
-        return self.form in ("", "channels_last", "first_rows", "last_rows")
+        """Whether the input can be derived without allocating memory, from a source of its own storage."""
+        return self.form in ("", "channels_last", "first_rows", "last_rows", "bytes")
 
-    def derive(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    def derive(self, tensors: Mapping[str, Stored]) -> torch.Tensor:
         """Computes the input from the model's tensors, on their device."""
-        sources = [tensors[name] for name in self.sources]
+        if self.storage is None:
+            return self._arranged([as_floats(tensors[name]) for name in self.sources])
+        weight = QuantisedWeight.of(tensors[self.sources[0]], self.storage)
+        if self.form == "row_scales":
+            return weight.row_scales
+        if self.form == "bytes":  # as they are, for a runtime that computes only with unsigned ones
+            return weight.values.view(torch.uint8)
+        values = self._arranged([weight.values])
+        return values if self.is_a_view else values.view(torch.uint8) ^ UNSIGNED_ZERO
+
+    def _arranged(self, sources: list[torch.Tensor]) -> torch.Tensor:
         if self.form == "interleaved":
             # A LoRA may have widened some. torch does not promote fp8, and old releases cannot join it.
             if len({x.dtype for x in sources}) > 1 or sources[0].element_size() == 1:

@@ -4,7 +4,7 @@ import math
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -58,6 +58,11 @@ class Model:
         if weights.shapes != architecture.weight_shapes:
             raise Misfit.of(architecture, weights)
         return cls(architecture, weights)
+
+    def outline(self) -> "Model":
+        """Returns a model with the same shapes and storages, which holds none of the tensors."""
+        weights = replace(Weights.from_shapes(self.weights.shapes), storages=self.weights.storages)
+        return Model(self.architecture, weights)
 
     def has_fingerprint(self, text: str, dtype: torch.dtype) -> bool:
         """Compares the weights with a fingerprint. It is cached, so changed weights need a new `Model`."""

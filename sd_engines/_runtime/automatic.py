@@ -42,7 +42,7 @@ class AutomaticBuilds(OnDemand):
     def _supply(
         self, dispatcher: Dispatcher, call: ModelCall, choice: Choice, refusal: NoRoute, tried: set[str]
     ) -> NoRoute | None:
-        if not (refusal.new_engine_helps or refusal.loser) or choice.precision.is_quantised:
+        if not (refusal.new_engine_helps or refusal.loser):
             return refusal
         if not self._is_on():
             return refusal.advising(_ONLY_AUTOMATIC) if call.options and refusal.new_engine_helps else refusal
@@ -85,10 +85,10 @@ class AutomaticBuilds(OnDemand):
             raise EngineError(f"{_state_of(self._submit(dispatcher, recipe, request.preset))}.")
 
     def _submit(self, dispatcher: Dispatcher, recipe: Recipe, preset: Preset) -> Build:
-        architecture = dispatcher.binding.model.architecture
+        outline = dispatcher.binding.model.outline()
         builder = dispatcher.binding.backends[recipe.backend]
-        work = partial(build_unchecked, architecture, builder, dispatcher.store, recipe, preset)
-        title = f"{architecture.family}, {recipe.profile.size_text} ({runtime_text(recipe)})"
+        work = partial(build_unchecked, outline, builder, dispatcher.store, recipe, preset)
+        title = f"{outline.architecture.family}, {recipe.profile.size_text} ({runtime_text(recipe)})"
         return self._queue.submit(Build(recipe, title, work))
 
 

@@ -14,8 +14,10 @@ from .._base.progress import Progress
 from .._models.architecture import Upsampling
 from .._models.call import Options
 from .._models.model import Model
+from .._models.storages import comes_in_int8
 from .._store.engine import Engine, WeightMode
 from .._store.store import is_intact
+from .._weights.quantised import values_of
 from .backends import Backend, Runner, open_backends
 from .parking import Parking
 from .quantisation.conditioning import PromptEncoder
@@ -91,6 +93,12 @@ class Binding:
             return self.usual_precision
         offered = (each for backend in self.backends.values() for each in backend.precisions)
         return next((each for each in offered if each.dtype == dtype), self.usual_precision)
+
+    @property
+    def default_precision(self) -> Precision:
+        """The precision of "auto". It is INT8 only for a model that comes so, if a back end has that."""
+        has_int8 = any(Precision.INT8 in backend.precisions for backend in self.backends.values())
+        return Precision.INT8 if has_int8 and comes_in_int8(self.model) else self.usual_precision
 
     def key(self, engine: Engine) -> Hashable:
         backend = self.backends.get(engine.recipe.backend)
@@ -191,9 +199,9 @@ class Binding:
             return
         weights, parking = self.model.weights, self._parking
         if parking is not None and mode is WeightMode.INPUTS:
-            parking.to_channels_last(weights[name] for name in runner.copied(weights))
+            parking.to_channels_last(values_of(weights.stored(name)) for name in runner.copied(weights))
         copied = runner.copied(weights)
         count = sum(math.prod(weights.shapes[name]) for name in copied)
         self.holds_a_copy = count > MOST_COPIED * self.model.architecture.parameter_count
         if parking is not None and self.holds_a_copy:
-            parking.park(weights[name] for name in copied)
+            parking.park(values_of(weights.stored(name)) for name in copied)

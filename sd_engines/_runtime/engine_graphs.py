@@ -6,8 +6,10 @@ from pathlib import Path
 
 from .._graphs.builder import Graph
 from .._graphs.layers import Layers
-from .._models.architecture import LAYERWISE, Architecture, GraphSpec
-from .._store.engine import Cut, Engine, Recipe
+from .._models.architecture import LAYERWISE, GraphSpec
+from .._models.model import Model
+from .._models.storages import storages_for
+from .._store.engine import Cut, Engine, Recipe, WeightMode
 from .backends import Runner
 from .layerwise import LayerwiseRunner
 from .stages import Stage
@@ -17,10 +19,10 @@ WHOLE = "model"
 
 
 def write_graphs(
-    architecture: Architecture, recipe: Recipe, new_layers: Callable[[], Layers]
+    model: Model, recipe: Recipe, new_layers: Callable[[], Layers]
 ) -> Iterator[tuple[str, Graph]]:
     """Yields each graph with the name of its files, without their suffixes."""
-    spec = GraphSpec(recipe.upsampling, recipe.options)
+    architecture, spec = model.architecture, GraphSpec(recipe.upsampling, recipe.options)
     if LAYERWISE in recipe.options:
         specs = {layer: spec._replace(layer=layer) for layer in architecture.separable_layers}
     else:
@@ -28,8 +30,11 @@ def write_graphs(
             _stage_stems(recipe.cut), pairwise((0, *recipe.cut, len(architecture.whole))), strict=True
         )
         specs = {stem: spec._replace(stage=range(*span)) for stem, span in borders}
+    storages = storages_for(model, recipe.precision) if recipe.weights is WeightMode.INPUTS else {}
     for stem, each in specs.items():
-        yield stem, architecture.write(new_layers(), each)
+        layers = new_layers()
+        layers.take_quantised(storages)
+        yield stem, architecture.write(layers, each)
 
 
 def stems(engine: Engine) -> list[str]:

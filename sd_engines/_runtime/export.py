@@ -15,7 +15,8 @@ from .._base.progress import Progress
 from .._models.architecture import LAYERWISE, Architecture, Role, Upsampling
 from .._models.call import ModelCall
 from .._models.limits import MAX_ELEMENTS
-from .._models.model import Model, random_model
+from .._models.model import Model
+from .._models.storages import storage_key
 from .._store.engine import Engine, Recipe, WeightMode
 from .._store.store import Store
 from .._weights.fingerprint import Fingerprint
@@ -39,7 +40,7 @@ def export(
     Under "auto", an engine that cannot be built or run, is wrong, or is slower than PyTorch hands over to the
     next candidate. The best one is returned, and its `attempts` tell how each fared.
     """
-    request = replace(request, precision=request.precision or binding.usual_precision)
+    request = replace(request, precision=request.precision or binding.default_precision)
     recipes = candidates(binding, request)
     shape = _shape_to_check(binding.model.architecture, recipes[0].profile, check_at)
 
@@ -93,19 +94,19 @@ def export_for_gpu(
 
 
 def build_unchecked(
-    architecture: Architecture,
+    outline: Model,
     builder: Builder,
     store: Store,
     recipe: Recipe,
     preset: Preset,
     progress: Progress,
 ) -> None:
-    """Builds and stores a shared engine without any model's weights. It is checked where it first runs."""
+    """Builds and stores a shared engine from a model's outline. It is checked where it first runs."""
     store.tidy()
     if store.reusable(recipe.id, builder.version):
         return
     with store.scratch() as scratch:
-        quantiser = Quantiser(random_model(architecture), torch.device("cpu"), from_its_library, None)
+        quantiser = Quantiser(outline, torch.device("cpu"), from_its_library, None)
         engine = Builds(quantiser, Request(preset), scratch).build(builder, recipe, progress)
         progress.report(0.95, "Saving")
         store.publish(replace(engine, is_automatic=True))
@@ -169,6 +170,7 @@ def candidates(binding: Binding, request: Request) -> list[Recipe]:
     first = _recipe(model, backends[0], request, binding.upsampling)
     may_refit = request.may_refit and request.backend == "auto" and model.architecture.role is Role.DENOISER
     may_refit &= LAYERWISE not in request.options  # PyTorch keeps its own weights beside that engine
+    may_refit &= not (first.precision.is_quantised or first.storage)
     recipes = []
     for each in backends:
         recipe = replace(
@@ -198,7 +200,8 @@ def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsamp
                 f"There are no {request.precision} engines for the {architecture.family}.",
                 remedy="Choose another precision.",
             )
-        schedule = schedule or Schedule()  # so that turning a cache on needs no second calibration
+        if is_baked:  # so that turning a cache on needs no second calibration
+            schedule = schedule or Schedule()
     profile = architecture.limits.profile_for(request.preset)
     _require_addressable(architecture, profile)
     return Recipe(
@@ -215,6 +218,7 @@ def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsamp
         fingerprint=Fingerprint(model.weights, request.precision.dtype).text if is_baked else None,
         cut=request.cut or (schedule.cut(architecture.blocks) if schedule else ()),
         options=request.options,
+        storage=storage_key(model, request.precision) if request.weights is WeightMode.INPUTS else None,
     )
 
 

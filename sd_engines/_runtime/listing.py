@@ -92,8 +92,9 @@ def verdict(entry: Engine | Unreadable) -> str:
     if entry.status == "slower":
         remedy = "Delete it, and the next job will" if entry.is_automatic else "Export it again to"
         return f'{measured}, so "Automatic" passes it over. {remedy} measure again.'
-    if check.error_limit is None:
-        return f"{measured}. Calibrated on {entry.calibrated_on}, a call is up to {check.error:.1%} off."
+    if entry.recipe.precision.is_quantised:
+        rounding = f"Calibrated on {entry.calibrated_on}" if entry.calibrated_on else "In 8 bits"
+        return f"{measured}. {rounding}, a call is up to {check.error:.1%} off."
     return f"{measured}, and matches it to {check.error_text}."
 
 

@@ -11,7 +11,7 @@ from .._base.profiles import CallShape
 from .._base.progress import Progress
 from .._models.architecture import Architecture
 from .._models.call import ModelCall
-from .._store.engine import Engine, Recipe, WeightMode
+from .._store.engine import Engine, Recipe
 from .dispatch import Choice, Dispatcher, Served
 from .export import candidates, export, export_successor
 from .request import Request
@@ -114,7 +114,6 @@ class OnDemand:
             preset_for(dispatcher.binding.model.architecture, call.shape, like),
             self.backend,
             choice.precision,
-            WeightMode.BAKED if choice.precision.is_quantised else WeightMode.INPUTS,
             cut=choice.cut,
             options=call.options,
             job=call,

@@ -40,6 +40,10 @@ class Request:
     may_refit: bool = False
     """Whether the back end "auto" may go on to a refit engine, because the user named no kind of weights."""
 
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.precision and self.precision.is_quantised) and self.weights is WeightMode.BAKED
+
     @classmethod
     def like(cls, engine: Engine) -> "Request":
         recipe = engine.recipe
@@ -80,10 +84,11 @@ class Request:
         if number_format and number_format.is_quantised:
             if model != "unet" or mode is WeightMode.REFIT:
                 raise EngineError(
-                    f"An {number_format} engine is a UNet with its weights baked in.",
+                    f"An {number_format} engine is a denoiser whose weights are inputs or baked in.",
                     remedy="Use another precision.",
                 )
-            mode = WeightMode.BAKED
+            if loras:
+                mode = WeightMode.BAKED
         if model not in _MODELS:
             raise EngineError(
                 f"There is no model {model!r} to export.", remedy="Use unet or controlnet, or vae."

@@ -42,7 +42,7 @@ class Demand:
     may_substitute: bool = False
     """Whether another engine may run a call that the one of `engine_id` cannot."""
     has_weights_for: Callable[[Recipe], bool] = lambda recipe: recipe.fingerprint is None
-    """Whether the caller's weights are those that are baked in, if any are."""
+    """Whether the caller's weights are those that are baked in, or are stored as the engine takes them."""
     has_adapter: bool = False
     options: Options = ()
     broken: Collection[str] = ()
@@ -161,7 +161,10 @@ def _candidates(engines: Sequence[Engine], demand: Demand) -> list[Engine] | NoR
     if not (fresh := [engine for engine in runnable if not engine.stale]):
         reason = f"engine {runnable[0].id} is stale: {runnable[0].stale}; rebuild it"
         return NoRoute(reason, new_engine_helps=True)
-    reason = f"engine {fresh[0].id} has other weights baked in; export a shared engine, which takes any"
+    if fresh[0].recipe.fingerprint:
+        reason = f"engine {fresh[0].id} has other weights baked in; export a shared engine, which takes any"
+    else:
+        reason = f"engine {fresh[0].id} takes other layers in 8 bits than this model has; export one for it"
     return [each for each in fresh if demand.has_weights_for(each.recipe)] or NoRoute(reason, True)
 
 

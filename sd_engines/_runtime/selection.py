@@ -57,8 +57,8 @@ class Builds:
         self._calibrated_on: str | None = None
 
     def calibrate(self, recipe: Recipe, progress: Progress) -> None:
-        """Calibrates a quantised model once for all back ends. Call this before `build`."""
-        if recipe.precision.is_quantised and self._quantised is None:
+        """Calibrates a baked quantised model once for all back ends. Call this before `build`."""
+        if recipe.is_calibrated and self._quantised is None:
             shape = self._quantiser.model.architecture.limits.bounds(recipe.profile).optimum
             self._quantised, self._calibrated_on = self._quantiser.quantised(
                 recipe.precision, shape, self._request.job, SubProgress(progress, 0.05, 0.6), recipe.options
@@ -67,7 +67,7 @@ class Builds:
     def build(self, builder: Builder, recipe: Recipe, progress: Progress) -> Engine:
         model, request, folder = self._quantiser.model, self._request, self.scratch / recipe.id
         folder.mkdir()
-        if recipe.precision.is_quantised:
+        if recipe.is_calibrated:
             assert self._quantised is not None, "calibrate() comes first"
             builder.build(self._quantised, recipe, folder, SubProgress(progress, 0.6, 0.8))
         else:

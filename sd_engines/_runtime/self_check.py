@@ -24,6 +24,8 @@ from .layerwise import LayerwiseRunner
 from .reference import Reference, RunAround
 
 FP32_ERROR_LIMIT = 1e-4
+QUANTISED_ERROR_LIMIT = 0.9
+"""Rounding to 8 bits has no natural bound. This one only rules out an engine that gives zeros or noise."""
 _TIMES_PYTORCH_ERROR = 2
 STEPS_IN_AN_IMAGE = 20
 _TIMING_SECONDS = 0.5
@@ -38,7 +40,7 @@ class Unchecked(EngineError):
 class _Case(NamedTuple):
     call: ModelCall
     truth: Outputs
-    limit: float | None
+    limit: float
 
 
 def machine(backend: Backend, device: torch.device) -> str:
@@ -144,7 +146,7 @@ def _step(runner: Runner, call: ModelCall, around_layers: RunAround | None) -> C
     return functools.partial(runner.run, inputs)
 
 
-def _share_of_limit(outcome: tuple[float, float | None]) -> float:
+def _share_of_limit(outcome: tuple[float, float]) -> float:
     error, limit = outcome
     return error / (limit or 1) if math.isfinite(error) else math.inf
 
@@ -152,25 +154,25 @@ def _share_of_limit(outcome: tuple[float, float | None]) -> float:
 def _cases(reference: Reference, call: ModelCall, precision: Precision, native: Outputs) -> list[_Case]:
     """Returns the call and its extreme variants, or only the call for a quantised engine."""
     cases = [_Case(call, *_truth_and_limit(reference, call, precision, native))]
-    if (usual_limit := cases[0].limit) is None:
+    if precision.is_quantised:
         return cases
     for variant in call.extreme_variants():
         with contextlib.suppress(Unchecked):  # PyTorch itself overflows on it
             truth, limit = _truth_and_limit(reference, variant, precision, reference.run(variant))
-            cases.append(_Case(variant, truth, max(usual_limit, limit or 0)))
+            cases.append(_Case(variant, truth, max(cases[0].limit, limit)))
     return cases
 
 
 def _truth_and_limit(
     reference: Reference, call: ModelCall, precision: Precision, native: Outputs
-) -> tuple[Outputs, float | None]:
+) -> tuple[Outputs, float]:
     # A GPU's "fp32" may be TF32.
     is_exact = reference.dtype == torch.float32 and native[0].device.type == "cpu"
     truth = native if is_exact or precision.is_quantised else reference.computed_in(Precision.FP32, call)
     if not all(x.isfinite().all() and x.any() for x in truth):
         raise Unchecked("PyTorch's own result for this checkpoint is NaN or all zeros")
     if precision.is_quantised:
-        return truth, None
+        return truth, QUANTISED_ERROR_LIMIT
     if precision is Precision.FP32:
         return truth, FP32_ERROR_LIMIT
     half = native if reference.dtype == precision.dtype else reference.computed_in(precision, call)

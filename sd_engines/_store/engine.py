@@ -15,13 +15,16 @@ from .._base.profiles import COMMON_AXES, CallShape, Profile
 from .._models.architecture import Role, Upsampling
 from .._models.call import Options
 from .._models.model import Model
+from .._models.storages import storage_key
 
 Cut = tuple[int, ...]
 """The positions at which cached spans begin and end, in turn. A model's first block has position 1."""
 
-FORMAT = 5
+FORMAT = 6
 ID_LENGTH = 12
 GRAPH_VERSION = 6
+_TAKES_8_BIT_WEIGHTS = 6
+"""The first version of the graph that can. Earlier ones go on serving such weights, from converted copies."""
 
 SINCE_FORMAT_2 = ("target", "refit", "fingerprint")
 
@@ -65,6 +68,8 @@ class Recipe:
     """The positions at which the graph is cut into stages, for a step cache."""
     options: Options = ()
     """The graph options that are written into it. It serves only calls that have exactly these."""
+    storage: str | None = None
+    """The hash of the layers that it takes in 8 bits, if it is for models that are stored with those."""
 
     @property
     def weights(self) -> WeightMode:
@@ -75,19 +80,27 @@ class Recipe:
     @property
     def traits(self) -> list[str]:
         """The words that set this engine apart in a list or a dropdown."""
-        return ["refit"] * self.refit + ["cacheable"] * bool(self.cut) + list(self.options)
+        words = {"refit": self.refit, "for 8-bit weights": self.storage, "cacheable": self.cut}
+        return [*(word for word, applies in words.items() if applies), *self.options]
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.precision.is_quantised and self.weights is WeightMode.BAKED
 
     @property
     def takes_adapters(self) -> bool:
         return self.graph_version >= 3
 
     def fits_weights(self, model: Model) -> bool:
-        """Returns False if the weights that are baked in are not the model's."""
-        return self.fingerprint is None or model.has_fingerprint(self.fingerprint, self.precision.dtype)
+        """Returns False if other weights are baked in, or the engine takes other layers in 8 bits."""
+        if self.fingerprint:
+            return model.has_fingerprint(self.fingerprint, self.precision.dtype)
+        converts_any = self.refit or self.graph_version < _TAKES_8_BIT_WEIGHTS
+        return converts_any or self.storage == storage_key(model, self.precision)
 
     def to_json(self) -> dict[str, Any]:
         """Returns the fields that are in use. The others are left out, so older engines keep their ids."""
-        optional = (*SINCE_FORMAT_2, "cut", "options")
+        optional = (*SINCE_FORMAT_2, "cut", "options", "storage")
         data = {name: value for name, value in asdict(self).items() if value or name not in optional}
         plain = {"precision": self.precision.value, "upsampling": self.upsampling.value}
         return data | plain | {"profile": self.profile.to_json()}
@@ -108,6 +121,7 @@ class Recipe:
             _text(data.get("fingerprint")),
             tuple(map(int, data.get("cut", ()))),
             tuple(map(str, data.get("options", ()))),
+            _text(data.get("storage")),
         )
 
     @cached_property
@@ -125,7 +139,7 @@ class Check:
     error: float | None
     """The largest difference from fp32 PyTorch, as a share of its largest value. None for NaN."""
     error_limit: float | None
-    """The largest error that passes. None for a quantised engine, whose error is only reported."""
+    """The largest error that passes. Earlier releases set none for a quantised engine."""
     engine_seconds: float
     pytorch_seconds: float
     seconds_saved: Mapping[str, float] = field(default_factory=dict, hash=False)

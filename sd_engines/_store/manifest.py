@@ -71,6 +71,8 @@ def damaged(folder: Path, cause: str, was: Engine | None = None) -> Unreadable:
 def _oldest_format(engine: Engine) -> int:
     """Returns the oldest format that can hold the engine, since releases may share a store."""
     recipe = engine.recipe
+    if recipe.storage or (recipe.precision.is_quantised and not recipe.is_calibrated):
+        return 6
     if recipe.options:
         return 5
     if recipe.graph_version >= 4 and engine.role is Role.DENOISER:

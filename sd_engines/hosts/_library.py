@@ -111,7 +111,7 @@ class UNet:
             assert isinstance(architecture, Denoiser)
             call = DenoiserCall.checked(architecture, latent, timesteps, context, y, control)
             dispatcher, at = self._dispatcher_on(latent.device), self._step(step)
-            usual = Precision.FP32 if self._overflows_fp16 else dispatcher.binding.usual_precision
+            usual = Precision.FP32 if self._overflows_fp16 else dispatcher.binding.default_precision
             try:
                 return self._run(dispatcher, call, self._precision or usual, at)
             except NotFinite:

@@ -14,6 +14,7 @@ from sd_engines._models.unet.layouts import LAYOUTS
 from sd_engines._runtime.binding import MOST_COPIED
 from sd_engines._runtime.parking import Parking
 from sd_engines._store.presets import find_preset
+from sd_engines._weights.lazy import Weights
 from sd_engines.ort_backend._cuda_layers import CudaLayers
 from sd_engines.trt_backend import _bindings, _builder, _child
 from sd_engines.trt_backend._layers import TrtLayers
@@ -38,7 +39,11 @@ def bytes_on_the_gpu(backend, layout):
     """Of a host's weights, and of a shared engine's copies."""
     shapes = layout.architecture().weight_shapes
     host = {name: torch.empty(shape, dtype=torch.float16, device=GPU) for name, shape in shapes.items()}
-    weights = DeviceWeights(Ports(graph_of(backend, layout)).weights, host, GPU)
+    weights = DeviceWeights(
+        Ports(graph_of(backend, layout)).weights,
+        Weights({name: x.shape for name, x in host.items()}, host.get),
+        GPU,
+    )
     Parking(GPU).to_channels_last(host[name] for name in weights.copied_sources())
     return sum(x.nbytes for x in host.values()), weights.copy_bytes()
 

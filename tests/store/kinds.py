@@ -14,7 +14,7 @@ KINDS = {
     "shared": {},
     "baked": {"weights": "baked"},
     "cut": {"step_cache": {"every": 2, "last": 1}},
-    "int8": {"precision": "int8"},
+    "int8": {"precision": "int8", "weights": "baked"},
 }
 _ROUNDING_ERROR = 0.2
 

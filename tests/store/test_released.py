@@ -20,10 +20,10 @@ from sd_engines._runtime.reference import library_module, library_reference
 from sd_engines._store.engine import FORMAT, Loser, Recipe
 from sd_engines._store.presets import find_preset
 from sd_engines._store.store import Store
-from tests.support import models, parts, toy
+from tests.support import models, parts, quantised, toy
 
 STORES = Path(__file__).parents[1] / "stores"
-RELEASED = ["fc06b400", "bcccc294", "b6238d7a", "ba56ff3d", "48c0d900", "66c2f0ff", "e0dddf6c"]
+RELEASED = ["fc06b400", "bcccc294", "b6238d7a", "ba56ff3d", "48c0d900", "66c2f0ff", "e0dddf6c", "8fba6b4c"]
 """How each manifest's SHA-256 begins. A manifest has those of its other files."""
 
 
@@ -133,3 +133,16 @@ def test_an_optional_field_is_read_and_outlasts_a_job(field, is_automatic, loser
     machine = "A test GPU, torch 2.1.2, trt 1.6"
     assert (engine.check.passed, engine.is_automatic) == (True, is_automatic)
     assert engine.losers == tuple(Loser(each, machine, status) for each, status in losers.items())
+
+
+@pytest.mark.slow
+def test_format_6_runs_a_model_that_is_stored_in_8_bits(tmp_path, engine_runs):
+    store = Store(shutil.copytree(STORES / "format-6", tmp_path / "store"))
+    (engine,) = store.engines()
+    module, arguments = quantised.transformer(), quantised.arguments()
+    tensors = quantised.quantise(module, "convrot-64", lambda name: name.endswith("1.ff.net.2"))
+    unet = sd_engines.load_unet(quantised.save(tmp_path / "model", module, *tensors), store=store.root)
+    expected, in_floats = (quantised.answer(each, *arguments) for each in (module, quantised.transformer()))
+    assert quantised.rms(unet(*arguments), expected) < 0.1 * quantised.rms(in_floats, expected)
+    assert engine_runs
+    assert [entry.id for entry in store.entries()] == [engine.id]

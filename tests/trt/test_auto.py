@@ -174,7 +174,7 @@ def test_a_quantised_model_is_calibrated_once(outcomes, store, monkeypatch):
     monkeypatch.setattr("sd_engines._runtime.quantisation.calibration._MOST_RUNS", 2)
     monkeypatch.setattr(Quantiser, "quantised", lambda *given: calibrations.append(1) or quantised(*given))
     outcomes.given = {"trt": "no build"}
-    engine = export_auto(store, precision="int8")
+    engine = export_auto(store, precision="int8", weights="baked")
     assert (story(engine), len(calibrations)) == (["error", "ready*"], 1)
     assert engine.calibrated_on
 

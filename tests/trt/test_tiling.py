@@ -57,7 +57,7 @@ def test_the_builder_wraps_an_image_in_the_kernel_that_computes_it(build, store,
 def test_wrapped_convolutions_stay_in_8_bits(store, tmp_path, monkeypatch):
     monkeypatch.setattr("sd_engines._runtime.quantisation.calibration._MOST_RUNS", 2)
     unet = models.shallow("SD 1.x")
-    kernels = kernels_of(unet, store, tmp_path / "model", precision="int8", profile=SMALL)
+    kernels = kernels_of(unet, store, tmp_path / "model", precision="int8", weights="baked", profile=SMALL)
     filters = [x for kernel in kernels for x in kernel.inputs if x.dtype == "Int8" and x.shape[2:] == (3, 3)]
     assert len(filters) == sum(x.shape[2:] == (3, 3) for x in unet.parameters()) - 2  # the first and the last
 

@@ -64,27 +64,25 @@ def int8(shared_webui, module_engine):
 
 def test_the_first_int8_job_exports_its_engine_and_the_next_one_draws_the_same(int8, webui):
     (engine,) = (each for each in webui.engines() if each["id"] in int8.engines)
-    assert (engine["precision"], engine["calibrated_on"]) == ("int8", "built-in prompts")
+    assert (engine["precision"], engine["kind"]) == ("int8", "shared")
     assert (lossy_fields(int8.fields), int8.fallback) == ({"Engine precision": "int8"}, None)
     assert 0 < abs(int8.pixels - webui.reference(job(steps=STEPS)).pixels).mean() < 10
     again = webui.generate(modes("off", "int8", settings=MAY_BUILD))
     assert (again.counts["builds"], again.distance(int8)) == (0, 0)
 
 
-def test_a_lora_gets_an_int8_engine_of_its_own(int8, webui):
+def test_a_lora_runs_on_the_same_int8_engine(int8, webui):
     prompt = with_loras(f"{LORA}:0.8")
     result = webui.generate(modes("off", "int8", settings=MAY_BUILD, prompt=prompt))
-    (engine,) = (each for each in webui.engines() if each["id"] in result.engines)
-    assert engine["baked_from"] == f"sd1 <lora:{LORA}:0.8>"
+    assert (result.engines, result.counts["builds"]) == (int8.engines, 0)
     with_lora, without = (webui.reference(job(steps=STEPS, **x)).pixels for x in ({"prompt": prompt}, {}))
     assert abs(result.pixels - with_lora).mean() < abs(result.pixels - without).mean() / 2
 
 
-def test_a_refiner_gets_its_int8_engine_in_the_middle_of_the_job(int8, webui):
+def test_a_refiner_runs_on_the_same_int8_engine(int8, webui):
     refiner = {"refiner_checkpoint": SD1_IN_SUBFOLDER, "refiner_switch_at": 0.2}
     result = webui.generate(modes("off", "int8", settings=MAY_BUILD, **refiner))
-    (engine,) = (each for each in webui.engines() if each["id"] in result.engines - int8.engines)
-    assert (engine["baked_from"], engine["calibrated_on"]) == ("sd1-other", "the first job's prompts")
+    assert (result.engines, result.counts["builds"]) == (int8.engines, 0)
     assert (lossy_fields(result.fields), result.fallback) == ({"Engine precision": "int8"}, None)
     refined, plain = (webui.reference(job(steps=STEPS, **x)).pixels for x in (refiner, {}))
     # INT8's rounding is as large as the refiner's effect, so the effects are compared and not the images.

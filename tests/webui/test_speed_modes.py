@@ -69,7 +69,7 @@ def test_a_controlnet_still_steers(webui, module_engine, controlnet):
 
 @pytest.mark.parametrize("checkpoint", [SD1, SDXL])
 def test_int8(webui, checkpoint):
-    engine = webui.export(checkpoint, profile=SMALL_PROFILE, precision="int8")
+    engine = webui.export(checkpoint, profile=SMALL_PROFILE, precision="int8", weights="baked")
     assert engine["calibrated_on"] == "built-in prompts"
     result = webui.generate(job(checkpoint), unet=engine["label"])
     assert_ran_on(result, engine)

@@ -32,9 +32,10 @@ def _engine(backend: str, weights: WeightMode) -> Contender:
     return Contender(name, BACKENDS[backend].title + _WEIGHT_TITLES[weights], backend, weights)
 
 
-def _quantised(backend: str, precision: Precision) -> Contender:
-    title = f"{BACKENDS[backend].title}, {precision.value.upper()}"
-    return Contender(f"{backend}-{precision}", title, backend, WeightMode.BAKED, precision)
+def _quantised(backend: str, precision: Precision, weights: WeightMode) -> Contender:
+    name = f"{backend}-{precision}" + "-baked" * (weights is WeightMode.BAKED)
+    title = f"{BACKENDS[backend].title}, {precision.value.upper()}{_WEIGHT_TITLES[weights]}"
+    return Contender(name, title, backend, weights, precision)
 
 
 EAGER = Contender("eager", "Eager PyTorch")
@@ -46,9 +47,10 @@ OPENVINO_DEFAULT = Contender("openvino-default", "OpenVINO as installed")
 BF16 = Contender("bf16", "PyTorch in bf16")
 SD_CPP = Contender("sd-cpp", "stable-diffusion.cpp")
 """It has no way to run a single step, so only whole images are timed."""
-_QUANTISED = (
-    *(_quantised(backend, Precision.INT8) for backend in BACKENDS),
-    _quantised("trt", Precision.FP8),
+_QUANTISED = tuple(
+    _quantised(backend, precision, weights)
+    for weights in (WeightMode.INPUTS, WeightMode.BAKED)
+    for backend, precision in (*((each, Precision.INT8) for each in BACKENDS), ("trt", Precision.FP8))
 )
 _BY_NAME_ONLY = (*_QUANTISED, TRACED, OPENVINO, OPENVINO_DEFAULT, BF16, SD_CPP)
 """The contenders that run only when they are named, because most take minutes to build."""

@@ -29,6 +29,7 @@ from ..._runtime.self_check import machine
 from ..._runtime.step_cache.schedule import Schedule, Step
 from ..._store.engine import Engine
 from ..._store.store import Store
+from ..._weights.quantised import values_of
 from ...hosts._server.value_watch import checksums, copied_names
 from .contenders import Contender
 from .harness import Harness, settled_bytes, warm_step
@@ -109,7 +110,10 @@ def measure_engine(
 
 def _time_checksums(binding: Binding, engine: Engine) -> float:
     names, weights = copied_names(binding, engine, binding.runner(engine)), binding.model.weights
-    return min(timed(lambda: checksums(weights[name] for name in names), binding.device)[1] for _ in range(2))
+    return min(
+        timed(lambda: checksums(map(values_of, map(weights.stored, names))), binding.device)[1]
+        for _ in range(2)
+    )
 
 
 class TimedDispatcher(Dispatcher):

@@ -122,7 +122,7 @@ def _bench(bench: argparse.ArgumentParser) -> None:
         type=_names,
         metavar="NAME,...",
         help="of trt, trt-refit, trt-baked, ort, ort-baked and compile (the default), "
-        "and trt-int8, trt-fp8, ort-int8, bf16, traced, openvino, openvino-default "
+        "and trt-int8, trt-fp8, ort-int8 (each also with -baked), bf16, traced, openvino, openvino-default "
         "and, with --picture, sd-cpp",
     )
     bench.add_argument(

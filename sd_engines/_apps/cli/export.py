@@ -55,6 +55,8 @@ def export_command(
     request = Request.parse(
         engines, preset, backend=backend, precision=precision, weights=weights, step_cache=step_cache
     )
+    if loras and request.precision and request.precision.is_quantised:
+        request = replace(request, weights=WeightMode.BAKED)
     if loras and request.weights is not WeightMode.BAKED:
         raise EngineError(
             "--lora goes with --bake: a shared engine needs no export for a LoRA, as it takes any weights "
@@ -71,8 +73,7 @@ def export_command(
     if request.weights is not WeightMode.INPUTS and not all(each.weights.have_values for each in models):
         raise EngineError(
             f"{model} has a config and no weights, and this engine would hold them.",
-            remedy="Give a model with weights, or export a shared engine: leave out --bake, --refit and any "
-            "quantised precision.",
+            remedy="Give a model with weights, or export a shared engine: leave out --bake and --refit.",
         )
     if loras:
         if main.role is not Role.DENOISER:

@@ -1,7 +1,6 @@
 """Calibration: measures the activations that enter each layer while a short DDIM sampler runs on PyTorch."""
 
 import contextlib
-import fnmatch
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from ..._base.device import torch_memory_errors
 from ..._base.errors import EngineError
 from ..._base.progress import Progress
 from ..._models.denoiser import Conditioning, Denoiser, DenoiserCall
+from ..._models.storages import quantisable_layers
 from ..reference import Reference
 from .conditioning import CalibrationSet
 
@@ -115,11 +115,9 @@ def _noise_levels(is_flow: bool) -> list[tuple[float, float, float]]:
 
 def _candidates(architecture: Denoiser, module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     modules = {name: layer for name, layer in module.named_modules() if hasattr(layer, "weight")}
+    wanted = set(quantisable_layers(architecture))
     return {
-        ours: modules[theirs]
-        for ours, theirs in architecture.layer_names(modules).items()
-        if len(architecture.weight_shapes.get(f"{ours}.weight", ())) > 1
-        and not any(fnmatch.fnmatchcase(ours, pattern) for pattern in architecture.never_quantised)
+        ours: modules[theirs] for ours, theirs in architecture.layer_names(modules).items() if ours in wanted
     }
 
 

@@ -18,12 +18,12 @@ from ..._models.call import ModelCall, Options
 from ..._models.denoiser import Denoiser, DenoiserCall
 from ..._models.model import Model
 from ..._weights.lazy import Weights
+from ..._weights.quantised import LARGEST
 from ..binding import ReferenceFor
 from ..self_check import Unchecked
 from .calibration import ActivationStats, calibrate
 from .conditioning import PromptEncoder, calibration_set
 
-_LARGEST = {Precision.INT8: 127.0, Precision.FP8: 448.0}
 _ALPHA = 0.5
 """The migration strength. At 0 all channels share one range; at 1 each has its own, at the weights' cost."""
 _SMALLEST_RANGE = 1e-3
@@ -75,7 +75,7 @@ class Quantiser:
 
 def quantised(model: Model, stats: Mapping[str, ActivationStats], precision: Precision) -> Model:
     """Returns a model whose tensors are computed as they are read. Rounded weights come as floats."""
-    weights, largest = model.weights, _LARGEST[precision]
+    weights, largest = model.weights, LARGEST[precision]
     input_scales = {name: _as_stored(largest / _ranges(each.peak)) for name, each in stats.items()}
     if precision is Precision.INT8:
         input_scales = {

@@ -19,6 +19,7 @@ from ..._models.model import Model
 from ..._runtime.backends import Runner
 from ..._runtime.binding import Binding
 from ..._store.engine import Engine
+from ..._weights.quantised import values_of
 
 _ROW_WORDS = 1024
 _CPU_CHUNK_WORDS = 2**20
@@ -59,7 +60,7 @@ class WatchedBinding(Binding):
         if not (is_watched or self._watches_all):
             self._values = None
             names = [name for name in copied_names(self, engine, runner) if name not in self._own_names]
-            self._values = ValueWatch(lambda: map(weights.__getitem__, names))
+            self._values = ValueWatch(lambda: map(values_of, map(weights.stored, names)))
             self._watches_all = has_fingerprints
         return runner
 
@@ -70,7 +71,7 @@ class WatchedBinding(Binding):
     def trust_all_but(self, hosts_tensors: Iterable[torch.Tensor]) -> None:
         """The other weights were computed for the engine. Nobody can write to them, so they need no watch."""
         shared = {x.untyped_storage().data_ptr() for x in hosts_tensors}
-        weights = self.model.weights.items()
+        weights = ((name, values_of(self.model.weights.stored(name))) for name in self.model.weights)
         self._own_names = {name for name, x in weights if x.untyped_storage().data_ptr() not in shared}
 
     def value_changes(self) -> list[torch.Tensor]:

@@ -45,7 +45,7 @@ class SpeedModeControls(scripts.Script):  # type: ignore[misc]
                 precision = radio(
                     "Precision",
                     [FROM_SETTINGS, *PRECISIONS],
-                    "The first int8 or fp8 image of a checkpoint and its LoRAs waits for an engine's export.",
+                    "The first int8 or fp8 image of an architecture waits for an engine's export.",
                 )
             with gr.Row(visible=not is_img2img):
                 hires_cache = radio("Hires step cache", [SAME, *step_cache.NAMES])
@@ -92,8 +92,6 @@ class SpeedModeControls(scripts.Script):  # type: ignore[misc]
         passes = [modes, modes.of_pass(is_hires=True)] if getattr(p, "enable_hr", False) else [modes]
         self._saved_fields = mode_fields(*(each.lossy_modes(self.adapter.store) for each in passes))
         p.extra_generation_params.update(self._saved_fields)
-        if any(each.precision in PRECISIONS and each.precision != EXACT for each in passes):
-            self.adapter.quantised.encode_prompts(p)
 
     def postprocess_batch(self, p: Any, *_arguments: object, batch_number: int, **_batch: object) -> None:
         """Corrects the restore button's infotext if a mode that was chosen did not run."""

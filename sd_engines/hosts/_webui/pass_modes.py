@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary
 
 from ..._base.errors import EngineError, Fallback
 from ..._base.precision import Precision
@@ -22,7 +22,7 @@ class PassModes:
     """A pass that cannot have its quantised engine runs exactly, and `unquantised` says why."""
 
     def __init__(self, job: Any, store: Store, quantised: QuantisedEngines) -> None:
-        self._job, self._quantised = ref(job), quantised
+        self._quantised = quantised
         self._is_hires = bool(getattr(job, "is_hr_pass", False))
         self.chosen = modes_of(job).of_pass(self._is_hires)
         self.control_cache = ControlCache()
@@ -67,7 +67,7 @@ class PassModes:
             preferred = [*(reversed(pasted) if self._is_hires else pasted), *filter(None, [named])]
             try:
                 call = server.call_from(make_call)
-                engine = self._quantised.engine_for(server, call, self.precision, preferred, self._job())
+                engine = self._quantised.engine_for(server, call, self.precision, preferred)
                 self._engine_ids[server] = engine.id
             except Exception as error:
                 self.unquantised = fallback_for(error).reason

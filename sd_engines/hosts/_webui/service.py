@@ -31,7 +31,7 @@ from ..._runtime.reference import Reference
 from ..._runtime.request import Request
 from ..._runtime.self_check import Unchecked
 from ..._runtime.step_cache.schedule import Schedule
-from ..._store.engine import Engine, WeightMode
+from ..._store.engine import Engine
 from ..._version import VERSION
 from .._server.server import ModuleServer
 from . import automatic, dropdown, step_cache
@@ -57,7 +57,7 @@ class WebUIService:
     def export(self, request: Request, progress: Progress) -> Engine:
         if request.role is Role.DENOISER:
             request = replace(request, schedule=request.schedule or step_cache.current_schedule())
-        with self._in_queue(progress, request.role, request.loras, request.precision) as (server, loras):
+        with self._in_queue(progress, request.role, request.loras, request.is_calibrated) as (server, loras):
             binding = (
                 self._controlnets(server.binding)[0] if request.role is Role.CONTROLNET else server.binding
             )
@@ -75,7 +75,7 @@ class WebUIService:
     def rebuild(self, engine_id: str, progress: Progress) -> Engine:
         old = self.store.described(engine_id)
         tags = _tags_in(old.baked_from or "")
-        with self._in_queue(progress, old.role, tags, old.recipe.precision) as (server, _):
+        with self._in_queue(progress, old.role, tags, old.recipe.is_calibrated) as (server, _):
             binding: Binding = server.binding
             if old.role is Role.CONTROLNET:
                 by_key = {x.model.architecture.key: x for x in self._controlnets(binding)[::-1]}
@@ -97,9 +97,7 @@ class WebUIService:
 
         @functools.cache
         def engine_in(precision: Precision | None) -> Engine:
-            mode = WeightMode.BAKED if precision else WeightMode.INPUTS
-            loras = _tags_in(prompt) if precision else ""  # a quantised engine has them baked in
-            request = Request(precision=precision, weights=mode, loras=loras, schedule=Schedule())
+            request = Request(precision=precision, schedule=Schedule())
             return self.export(request, SubProgress.at(progress, "Exporting"))
 
         def draw(mode: SpeedMode, seed: int) -> Sample:
@@ -172,7 +170,7 @@ class WebUIService:
         progress: Progress,
         role: Role = Role.DENOISER,
         loras: str = "",
-        precision: Precision | None = None,
+        calibrates: bool = False,
     ) -> Iterator[tuple[ModuleServer, str]]:
         """Waits for the WebUI's queue, and yields the server of the selected checkpoint's decoder or UNet.
 
@@ -187,9 +185,7 @@ class WebUIService:
             if component_of(module) is TRANSFORMER and not self._webui.runs_sd3_on_engines:
                 raise EngineError(f"Nothing was exported, because {NO_SD3}.")
             loras, names = _activate(loras)
-            encoded = []
-            if precision and precision.is_quantised:
-                encoded = encode_prompts()
+            encoded = encode_prompts() if calibrates else []
             with adapter.lock, self._webui.on_the_device(role):
                 server = adapter.server_for(module)
                 server.binding.encode_prompts = lambda: encoded

@@ -111,8 +111,7 @@ def test_a_long_build_goes_on_beside_images_without_the_hosts_weights(slow_build
     assert "being built in the background" in image(**LARGE)
     (build,) = service.builds.builds()
     assert (build.status, build.progress.stage) == ("building", "Compiling")
-    ours = {x.data_ptr() for x in unet.parameters()}
-    assert not any(x.data_ptr() in ours for x in slow_build.model.weights.values())
+    assert not slow_build.model.weights.have_values
 
     slow_build.may_end.set()
     service.builds.wait(Progress())

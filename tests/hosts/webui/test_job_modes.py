@@ -129,7 +129,7 @@ def test_int8_is_exported_once_with_the_sizes_of_the_users_engine(export, start,
         assert 1e-3 < sample(job := start("off", "int8")) < 0.2
         (engine,) = (each for each in service.store.engines() if each.id != exact.id)
         assert job.extra_generation_params == {"Engine": engine.id} | INT8
-    assert (engine.recipe.profile, engine.calibrated_on) == (exact.recipe.profile, "built-in prompts")
+    assert (engine.recipe.profile, engine.recipe.kind) == (exact.recipe.profile, "shared")
     assert sample(job := start()) < 1e-4
     assert job.extra_generation_params == {"Engine": exact.id}
 
@@ -137,7 +137,7 @@ def test_int8_is_exported_once_with_the_sizes_of_the_users_engine(export, start,
 @pytest.mark.slow
 def test_a_paste_draws_each_image_again_whatever_the_settings_are(export, start, sample, paste, host):
     export()
-    named, other = export(precision="int8"), export(SMALL | {"batch": [1, 1, 3]}, precision="int8")
+    named, other = export(precision="int8"), export(precision="int8", weights="baked")
     images = []
     for setting in ("Engines (always)", named.label, other.label):
         host.opts.sd_unet = setting

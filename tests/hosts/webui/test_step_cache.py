@@ -113,7 +113,7 @@ def test_int8_runs_only_when_it_is_chosen_by_name(export, generate, host, monkey
         return torch.randn(1, 77, models.CONTEXT_WIDTH)
 
     host.model_data.sd_model.get_learned_conditioning = encode
-    engine = export(precision="int8")
+    engine = export(precision="int8", weights="baked")
     assert (engine.calibrated_on, prompts[0]) == ("built-in prompts", "")
     assert set(generate()[0]) == {"Engine fallback"}
     host.opts.sd_unet = engine.label

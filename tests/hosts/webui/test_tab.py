@@ -349,7 +349,7 @@ def test_a_label_of_the_last_release_still_chooses_its_engine(host, service, une
     assert host.opts.sd_unet == f"Engine: SD 1.x, 32 to 128 px (Custom, ORT fp32) [{engine.id}]"
 
 
-def test_the_speed_modes_bake_the_prompts_loras_and_try_int8_first(service, unet, monkeypatch):
+def test_the_speed_modes_bake_nothing_and_try_int8_first(service, unet, monkeypatch):
     drawn = []
 
     def generate(_adapter, request, mode, *_):
@@ -359,7 +359,7 @@ def test_the_speed_modes_bake_the_prompts_loras_and_try_int8_first(service, unet
     monkeypatch.setattr(type(service), "export", lambda _self, request, _progress: request)
     monkeypatch.setattr("sd_engines.hosts._webui.service.generate", generate)
     service.compare("a fox <lora:x:0.8>", Progress())
-    assert drawn[0] == (Precision.INT8, "<lora:x:0.8>")
+    assert drawn[0] == (Precision.INT8, "")
     assert set(drawn) == {drawn[0], (None, "")}
 
 

@@ -60,7 +60,7 @@ def test_a_configs_engine_serves_a_checkpoint_and_is_checked_at_first_use(source
 
 def test_whatever_needs_values_refuses_a_config(run):
     models.shared().save_config("unet")
-    for flags in (["--bake"], ["--precision", "int8"]):
+    for flags in (["--bake"], ["--bake", "--precision", "int8"]):
         assert "has a config and no weights" in run("export", "unet", *flags, status=2)
     with pytest.raises(EngineError, match="has a config and no weights"):
         sd_engines.load_unet("unet")

@@ -1,4 +1,4 @@
-"""INT8 on the CPU, against diffusers' module with the same rounding done by hand."""
+"""Baked INT8 on the CPU, against diffusers' module with the same rounding done by hand."""
 
 import json
 
@@ -13,6 +13,7 @@ from sd_engines._models.loading import read_model
 from sd_engines._models.unet.diffusers_format import checkpoint_names
 from sd_engines._runtime.binding import Binding
 from sd_engines._runtime.quantisation import calibration, smoothquant
+from sd_engines._store.store import Store
 from tests.hosts.diffusers import small
 from tests.models.families.cases import CASES, alone, results
 from tests.support import models, parts
@@ -35,6 +36,13 @@ def rounded(monkeypatch):
     made, quantised = [], smoothquant.quantised
     monkeypatch.setattr(smoothquant, "quantised", lambda *given: made.append(quantised(*given)) or made[-1])
     return made
+
+
+def baked(source, root):
+    """Exports a baked engine, which `load_unet` then prefers to a shared one."""
+    binding = Binding(read_model(source), torch.device("cpu"), "ort")
+    export_small(Store(root), binding, "int8", weights="baked", tokens=[75, 75, 300])
+    return sd_engines.load_unet(source, store=root, precision="int8")
 
 
 def round_by_hand(module, weights, names):
@@ -62,13 +70,16 @@ def operators(engine):
 def test_a_unet_computes_the_rounded_model(family, store, tmp_path, rounded, engine_runs):
     module = models.shallow(family) if family == "SDXL" else models.build()
     module.save_pretrained(tmp_path / "unet")
-    unet = sd_engines.load_unet(tmp_path / "unet", store=store.root, precision="int8")
+    unet = baked(tmp_path / "unet", store.root)
     cases = [models.example(module, 2, *size) for size in ((16, 16), (9, 14))]
     found = [unet(*arguments) for arguments, _ in cases]
     assert engine_runs
     engine = store.engines()[0]
-    assert (engine.recipe.kind, engine.calibrated_on) == ("baked", "the first job's prompts")
-    assert (engine.check.error_limit, engine.check.passed) == (None, True)
+    assert (engine.recipe.kind, engine.calibrated_on) == (
+        "baked",
+        "random prompts, for want of a text encoder",
+    )
+    assert (engine.check.error_limit, engine.check.passed) == (0.9, True)
 
     weights = rounded[0].weights
     layers = [name for name in weights if name.endswith(".input_scale")]
@@ -89,7 +100,7 @@ def test_each_kind_of_layer_matches_the_rounding_by_hand(store, rounded, monkeyp
     ):
         name, module = f"input_blocks.{layer}", models.build()
         monkeypatch.setattr(calibration, "_candidates", lambda *x, name=name: {name: candidates(*x)[name]})
-        unet = sd_engines.load_unet(models.build().state_dict(), store=store.root / layer, precision="int8")
+        unet = baked(models.build().state_dict(), store.root / layer)
         arguments, exact = models.example(module, 2, 9, 14)
         result = unet(*arguments)
         round_by_hand(module, rounded[-1].weights, checkpoint_names(module.state_dict()))
@@ -99,7 +110,7 @@ def test_each_kind_of_layer_matches_the_rounding_by_hand(store, rounded, monkeyp
 
 def test_sd3(store, tmp_path):
     (module := parts.sd3("3.5")).save_pretrained(tmp_path / "transformer")
-    unet = sd_engines.load_unet(tmp_path / "transformer", store=store.root, precision="int8")
+    unet = baked(tmp_path / "transformer", store.root)
     latent, context, y = torch.randn(2, 16, 8, 8), torch.randn(2, 20, parts.T5_WIDTH), torch.randn(2, 24)
     assert (
         1e-4
@@ -110,10 +121,13 @@ def test_sd3(store, tmp_path):
 
 
 @pytest.mark.parametrize("layer", ["0.attn1.to_v", "1.attn2.to_out.0", "1.ff.net.2"])
-def test_ltx_video_matches_the_rounding_by_hand(layer, store, rounded, monkeypatch, engine_runs):
+def test_ltx_video_matches_the_rounding_by_hand(layer, store, tmp_path, rounded, monkeypatch, engine_runs):
     name, module, candidates = f"transformer_blocks.{layer}", parts.ltx(), calibration._candidates
     monkeypatch.setattr(calibration, "_candidates", lambda *x: {name: candidates(*x)[name]})
     exact = results(CASES["ltx"], module)
+    parts.ltx().save_pretrained(tmp_path / "transformer")
+    binding = Binding(read_model(tmp_path / "transformer"), torch.device("cpu"), "ort")
+    export_small(store, binding, "int8", weights="baked", height_px=[32, 64, 256], width_px=[32, 64, 256])
     pipe = sd_engines.accelerate(alone(parts.ltx()), "ort", store.root, precision="int8")
     found = results(CASES["ltx"], pipe.model)
     assert engine_runs
@@ -126,7 +140,7 @@ def test_ltx_video_matches_the_rounding_by_hand(layer, store, rounded, monkeypat
 def test_ltx_video_is_calibrated_with_no_pipeline_and_no_job(store, tmp_path):
     parts.ltx().save_pretrained(tmp_path / "transformer")
     binding = Binding(read_model(tmp_path / "transformer"), torch.device("cpu"), "ort")
-    engine = export_small(store, binding, "int8")
+    engine = export_small(store, binding, "int8", weights="baked")
     assert operators(engine).count("MatMulIntegerToFloat") == 2 * 8  # all but the prompt's keys and values
     assert 1e-4 < engine.check.error < 0.05
 
@@ -139,7 +153,7 @@ def test_a_layer_that_would_lose_too_much_keeps_floats(store, rounded):
     arguments, expected = models.example(module)
     assert (
         rms(
-            sd_engines.load_unet(module.state_dict(), store=store.root, precision="int8")(*arguments),
+            baked(module.state_dict(), store.root)(*arguments),
             expected,
         )
         < ROUGH
@@ -150,8 +164,7 @@ def test_a_layer_that_would_lose_too_much_keeps_floats(store, rounded):
 
 
 def test_auto_never_picks_it(store):
-    quantised = export_small(store, precision="int8")
-    assert quantised.calibrated_on.startswith("random prompts")
+    export_small(store, precision="int8")
     arguments, expected = models.example(models.shared())
     assert (
         models.error(
@@ -163,24 +176,22 @@ def test_auto_never_picks_it(store):
 
 
 @pytest.mark.parametrize("kind", ["sd", "sdxl", "sd3", "ltx"])
-def test_a_pipeline_calibrates_on_built_in_prompts_and_quantises_only_its_denoiser(kind, store, caplog):
+def test_a_pipeline_quantises_only_its_denoiser(kind, store, caplog):
     pipe, options = getattr(small, kind)(), {"height": 64, "width": 64}
     options |= {"num_frames": 9, "max_sequence_length": 8} if kind == "ltx" else {}
     expected = small.draw(pipe, **options)
     sd_engines.accelerate(pipe, "ort", store.root, precision="int8")
     first = small.draw(pipe, **options)
     assert "SD Engines runs" not in caplog.text
-    assert (
-        small.distance(first, small.draw(pipe, **options)) < 0.01
-    )  # calibration draws none of the job's noise
+    assert small.distance(first, small.draw(pipe, **options)) < 0.01
     assert 0.01 < abs(first - expected).mean() < ROUGH * expected.std()
     (quantised,) = (engine for engine in store.engines() if engine.recipe.precision.is_quantised)
-    assert (quantised.role.value, quantised.calibrated_on) == ("denoiser", "built-in prompts")
+    assert (quantised.role.value, quantised.recipe.kind) == ("denoiser", "shared")
 
 
 def test_the_command_uses_a_pipelines_text_encoder_or_says_that_it_has_none(store, tmp_path, capsys, caplog):
     small.sd().save_pretrained(tmp_path / "pipeline")
-    flags = ["--precision", "int8", "--height", "64", "--width", "64", "--device", "cpu", "--json"]
+    flags = ["--precision", "int8", "--bake", "--height", "64", "--width", "64", "--device", "cpu", "--json"]
     sources = []
     for index, model in enumerate([tmp_path / "pipeline", tmp_path / "pipeline" / "unet"]):
         assert main(["export", str(model), "--store", str(store.root / str(index)), *flags]) == 0
@@ -192,12 +203,10 @@ def test_the_command_uses_a_pipelines_text_encoder_or_says_that_it_has_none(stor
 def test_what_cannot_be_quantised_is_refused(store):
     with pytest.raises(EngineError, match="cannot compute in fp8 on cpu"):
         export_small(store, precision="fp8")
-    with pytest.raises(EngineError, match="weights baked in"):
+    with pytest.raises(EngineError, match="inputs or baked in"):
         export_small(store, precision="int8", weights="refit")
     broken = models.build()
     broken.conv_in.bias[0] = float("nan")
     with pytest.raises(EngineError, match="cannot be calibrated"):
-        sd_engines.load_unet(broken.state_dict(), store=store.root, precision="int8")(
-            *models.example(broken)[0]
-        )
+        baked(broken.state_dict(), store.root)(*models.example(broken)[0])
     assert store.entries() == []

@@ -1,6 +1,7 @@
 """The Q/DQ graph: what it computes, by ONNX's own reference, and that the real builder takes it."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -16,14 +17,16 @@ from sd_engines._graphs.ports import Ports
 from sd_engines._models.architecture import GraphSpec, Upsampling
 from sd_engines._models.denoiser import DenoiserCall
 from sd_engines._models.loading import read_model
+from sd_engines._models.storages import storages_for
 from sd_engines._runtime.binding import from_its_library
 from sd_engines._runtime.quantisation.smoothquant import Quantiser
-from tests.support import models, parts
+from tests.support import models, parts, quantised
 from tests.support.engines import SMALL
 
 pytest.importorskip("tensorrt_rtx_bindings")
 
 from sd_engines.trt_backend._build_log import captured
+from sd_engines.trt_backend._dynamic_layers import DynamicLayers
 from sd_engines.trt_backend._kernels import read_kernels
 from sd_engines.trt_backend._quantised_layers import QuantisedLayers
 from tests.trt import plans
@@ -73,7 +76,7 @@ def test_the_real_builder_runs_rounded_layers_in_8_bits_with_fp32_sums(kind, pre
     ]()
     module.save_pretrained(tmp_path / "model")
     with captured() as log:
-        engine = build(store, tmp_path / "model", precision=precision, profile=SMALL)
+        engine = build(store, tmp_path / "model", precision=precision, weights="baked", profile=SMALL)
     plans.assert_sound(log, engine, read_model(tmp_path / "model").architecture)
     assert [file.name for file in engine.files if file.name.endswith(".plan")] == [
         f"stage-{n}.plan" for n in range(3)
@@ -100,3 +103,70 @@ def test_the_real_builder_runs_rounded_layers_in_8_bits_with_fp32_sums(kind, pre
 def test_fp8_needs_a_gpu_that_has_it(store):
     with pytest.raises(EngineError, match="cannot compute in fp8 on sm86"):
         build(store, models.shared().state_dict(), gpu_arch=86, precision="fp8")
+
+
+def evaluated(model, precision, call):
+    """ONNX's own reference runs the graph of a shared engine."""
+    layers = DynamicLayers(model.weights.shapes, precision, Precision.FP16)
+    layers.take_quantised(storages_for(model, precision))
+    graph = model.architecture.write(layers, GraphSpec(Upsampling.CROP_FIRST))
+    onnx.checker.check_model(graph, full_check=True)
+    ports = Ports(graph)
+    inputs = ports.completed(call.inputs())
+    sizes = ports.sizes_of(inputs)
+    feed = {
+        name: inputs.get(name, torch.zeros(port.shape_in(sizes))).to(port.dtype).numpy()
+        for name, port in ports.inputs.items()
+    }
+    fp8 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E4M3FN)
+    for weight, port in ports.weights.items():
+        plain = replace(weight, form="") if weight.form == "channels_last" else weight  # a format, not axes
+        x = (
+            plain.derive({name: model.weights.stored(name) for name in weight.sources})
+            .to(port.dtype)
+            .reshape(port.shape())
+        )
+        feed[port.name] = (
+            x.view(torch.uint8).numpy().view(fp8) if x.dtype == torch.float8_e4m3fn else x.numpy()
+        )
+    return torch.from_numpy(ReferenceEvaluator(graph).run(None, feed)[0]).float()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "limit"), [(Precision.INT8, 0.1), (Precision.FP8, 0.2)])
+def test_a_shared_engines_graph_computes_a_unet(precision, limit):
+    arguments, expected = models.example(models.shared())
+    noise = evaluated(read_model(models.shared().state_dict()), precision, DenoiserCall(*arguments))
+    assert 5e-3 < quantised.rms(noise, expected) < limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "precision", "limit"), [("convrot", "int8", 0.01), ("fp8", "fp8", 0.03)])
+def test_a_shared_engines_graph_computes_a_quantised_transformer(form, precision, limit, tmp_path):
+    module, arguments = quantised.transformer(), quantised.arguments()
+    model = read_model(quantised.save(tmp_path, module, *quantised.quantise(module, form)))
+    noise = evaluated(model, Precision(precision), DenoiserCall(*arguments))
+    assert quantised.rms(noise, quantised.answer(module, *arguments)) < limit
+
+
+@pytest.mark.slow
+@needs_no_driver
+@pytest.mark.parametrize(("kind", "precision"), [("unet", "int8"), ("sd3", "int8"), ("sd3", "fp8")])
+def test_the_real_builder_multiplies_in_8_bits_with_weights_as_inputs(kind, precision, store, tmp_path):
+    (quantised.transformer() if kind == "sd3" else models.shallow("SD 1.x")).save_pretrained(
+        tmp_path / "model"
+    )
+    with captured() as log:
+        engine = build(store, tmp_path / "model", precision=precision, profile=SMALL | {"batch": [1, 1, 64]})
+    model = read_model(tmp_path / "model")
+    plans.assert_sound(log, engine, model.architecture)
+    products = [
+        operands
+        for kernel in read_kernels(log.getvalue())
+        if len(operands := [x for x in kernel.inputs if x.dtype.lower() == precision]) == 2
+    ]
+    graph = onnx.load(engine.folder / "model.onnx")
+    used = {name for node in graph.graph.node for name in node.input}
+    ports = [port for port in Ports(graph).weights.values() if port.name in used]
+    expected = sum(port.size_bytes for port in ports if port.dtype.itemsize == 1)
+    assert sum(x.size_bytes for operands in products for x in operands if -1 not in x.shape) == expected > 0

@@ -1,0 +1,170 @@
+"""Models that come in 8 bits, against their makers' reference code."""
+
+import onnx
+import pytest
+import torch
+
+import sd_engines
+from sd_engines import EngineError
+from sd_engines._graphs.device_weights import DeviceWeights
+from sd_engines._graphs.ports import Ports
+from sd_engines._models.loading import read_model
+from tests.support import models, quantised
+from tests.support.quantised import answer, arguments, as_json, rms
+
+LAYER = "transformer_blocks.0.attn.to_q"
+
+
+def saved(folder, form, where="tensors", **options):
+    module = quantised.transformer()
+    return module, quantised.save(folder, module, *quantised.quantise(module, form, **options), where)
+
+
+def copied_share(engine, model):
+    ports = Ports(onnx.load(engine.folder / "model.onnx")).weights
+    return (
+        DeviceWeights(ports, model.weights, torch.device("cpu")).copy_bytes()
+        / model.architecture.parameter_count
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("form", "where", "layer"),
+    [
+        ("convrot", "tensors", "1.ff.net.2"),
+        ("convrot-64", "header", "1.attn.to_v"),
+        ("int8", "tensors", "1.ff.net.0.proj"),
+    ],
+)
+def test_an_int8_layer_gives_its_makers_result(form, where, layer, store, tmp_path, engine_runs):
+    """One layer at a time, since a value that rounds the other way changes all later ones."""
+    module, folder = saved(tmp_path / "model", form, where, is_wanted=lambda name: name.endswith(layer))
+    unet = sd_engines.load_unet(folder, store=store.root)
+    for given in (arguments(), arguments(3, 4, 2)):
+        expected, in_floats = answer(module, *given), answer(quantised.transformer(), *given)
+        assert rms(unet(*given), expected) < 0.1 * rms(in_floats, expected)
+    assert engine_runs
+
+
+@pytest.mark.slow
+def test_a_model_in_int8_runs_in_place_and_as_exactly_as_its_makers_run_it(store, tmp_path, engine_runs):
+    module, folder = saved(tmp_path / "model", "convrot")
+    exact, result = (
+        answer(quantised.transformer(), *arguments()),
+        sd_engines.load_unet(folder, store=store.root)(*arguments()),
+    )
+    assert rms(result, exact) == pytest.approx(rms(answer(module, *arguments()), exact), rel=0.1)
+    (engine,) = store.engines()
+    assert (str(engine.recipe.precision), engine.recipe.kind, bool(engine_runs)) == ("int8", "shared", True)
+    assert copied_share(engine, read_model(folder)) < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tensors", "header", "scale_weight", "bytes"])
+def test_scaled_fp8_is_exact_and_in_place(layout, store, tmp_path, engine_runs):
+    module = quantised.transformer()
+    tensors, layers = quantised.quantise(module, "fp8")
+    tensors[f"{LAYER}.input_scale"] = torch.tensor(0.5)
+    if layout == "scale_weight":
+        renamed = {"weight_scale": "scale_weight", "input_scale": "scale_input"}
+        tensors = {
+            f"{x}.{renamed.get(y, y)}": v for k, v in tensors.items() for x, _, y in [k.rpartition(".")]
+        }
+        tensors["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
+    if layout == "bytes":
+        tensors |= {f"{name}.weight": tensors[f"{name}.weight"].view(torch.uint8) for name in layers}
+    folder = quantised.save(tmp_path / "model", module, tensors, layers, layout.replace("bytes", "tensors"))
+    result = sd_engines.load_unet(folder, store=store.root)(*arguments())
+    assert models.error(result, answer(module, *arguments())) < 1e-4
+    (engine,) = store.engines()
+    assert (str(engine.recipe.precision), bool(engine_runs)) == ("fp32", True)
+    assert copied_share(engine, read_model(folder)) < 0.01
+
+
+@pytest.mark.slow
+def test_an_exact_engine_undoes_the_rotation(store, tmp_path):
+    module, folder = saved(tmp_path / "model", "convrot")
+    for layer in module.modules():
+        if hasattr(getattr(layer, "weight", None), "_qdata"):
+            layer.weight = torch.nn.Parameter(layer.weight.dequantize(), requires_grad=False)
+    result = sd_engines.load_unet(folder, store=store.root, precision="fp32")(*arguments())
+    assert models.error(result, answer(module, *arguments())) < 1e-4
+
+
+@pytest.mark.slow
+def test_an_engine_serves_only_models_with_its_own_8_bit_layers(store, tmp_path):
+    module, folder = saved(tmp_path / "all", "fp8")
+    other, fewer = saved(tmp_path / "fewer", "fp8", is_wanted=lambda name: ".attn." in name)
+    plain = quantised.transformer()
+    plain.save_pretrained(tmp_path / "plain")
+    unet = sd_engines.load_unet(folder, store=store.root)
+    for reference, source in (
+        (module, folder),
+        (other, fewer),
+        (plain, tmp_path / "plain"),
+        (module, folder),
+    ):
+        unet.set_weights(source)
+        assert models.error(unet(*arguments()), answer(reference, *arguments())) < 1e-4
+    assert len(store.engines()) == 3
+
+
+@pytest.mark.slow
+def test_a_weak_lora_survives_the_rounding_and_needs_no_export(store, tmp_path):
+    _, folder = saved(tmp_path / "model", "convrot")
+    noise = torch.Generator().manual_seed(0)
+    down, up = torch.randn(4, 256, generator=noise), torch.randn(256, 4, generator=noise) * 4e-5
+    lora = {f"transformer.{LAYER}.lora_A.weight": down, f"transformer.{LAYER}.lora_B.weight": up}
+    unet = sd_engines.load_unet(folder, store=store.root)
+    before, weight = unet(*arguments()), unet._model.weights[f"{LAYER}.weight"]
+    unet.set_weights(folder, loras=[(lora, 1.0)])
+    change, wanted = (unet._model.weights[f"{LAYER}.weight"] - weight).flatten(), (up @ down).flatten()
+    assert float(change @ wanted / (wanted @ wanted)) == pytest.approx(1, abs=0.05)
+    assert not torch.equal(unet(*arguments()), before)
+    assert len(store.engines()) == 1
+
+
+def test_a_joined_layer_is_split_with_its_scales():
+    from sd_engines._weights.lazy import Weights
+    from sd_engines._weights.quantised import QuantisedWeight
+
+    values, scale = torch.arange(24, dtype=torch.int8).view(6, 4), torch.arange(1.0, 7)[:, None]
+    parts = Weights.of({"w": QuantisedWeight(values, scale)}).split({"w": ["a", "b"]}, {"w": [1, 2]})
+    assert (parts.shapes, parts.storages.keys()) == ({"a": (2, 4), "b": (4, 4)}, {"a", "b"})
+    assert torch.equal(parts["b"], (values * scale)[2:])
+    assert parts.stored("b").data_ptr() == values[2:].data_ptr()
+
+
+_INT8 = {"format": "int8_tensorwise", "convrot": True}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "message"),
+    [
+        ("comfy_quant", as_json({"format": "nvfp4"}), "quantised as 'nvfp4', which engines do not read"),
+        ("comfy_quant", as_json({"format": ["int8"]}), "which engines do not read"),
+        ("comfy_quant", as_json(_INT8)[:-3], "damaged .*holds no JSON"),
+        ("comfy_quant", torch.ones(9), "damaged .*holds no JSON"),
+        ("comfy_quant", as_json({**_INT8, "convrot_groupsize": 32}), "in groups of 32"),
+        ("comfy_quant", as_json({"format": "float8_e4m3fn"}), "of type i8, and not float8_e4m3fn"),
+        ("comfy_quant", None, "hold integers"),
+        ("weight_scale", None, "weight_scale is missing"),
+        ("weight_scale", torch.ones(256, 8), r"scales of shape \[256, 8\]"),
+        ("weight_scale", torch.ones(1, 256), r"scales of shape \[1, 256\]"),
+        ("weight_scale", torch.full([256, 1], torch.nan), "not finite"),
+        ("weight", None, "has no weight"),
+    ],
+)
+def test_a_damaged_or_unknown_layer_is_refused(kind, value, message, tmp_path):
+    module = quantised.transformer()
+    tensors = module.state_dict() | {
+        f"{LAYER}.weight": torch.ones(256, 256, dtype=torch.int8),
+        f"{LAYER}.weight_scale": torch.ones(256, 1),
+        f"{LAYER}.comfy_quant": as_json(_INT8),
+        f"{LAYER}.{kind}": value,
+    }
+    folder = quantised.save(tmp_path, module, {k: x for k, x in tensors.items() if x is not None}, {})
+    with pytest.raises(EngineError, match=message) as caught:
+        read_model(folder).weights[f"{LAYER}.weight"]
+    assert caught.value.remedy
