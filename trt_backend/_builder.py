@@ -50,7 +50,8 @@ class TrtBuilder:
 
     def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
         progress.report(_FIRST_FRACTION, "Writing the graph")
-        graphs = dict(write_graphs(model, recipe, lambda: _layers(model, recipe)))
+        floats = model.architecture.gpu_precision(self.precisions)  # between a quantised engine's layers
+        graphs = dict(write_graphs(model, recipe, lambda: _layers(model, recipe, floats)))
         start, nodes = _FIRST_FRACTION, sum(len(graph.graph.node) for graph in graphs.values())
         for stem, graph in graphs.items():
             end = start + len(graph.graph.node) / nodes * (_LAST_FRACTION - _FIRST_FRACTION)
@@ -132,7 +133,7 @@ def _precisions(trt: TensorRt, gpu_arch: int) -> tuple[Precision, ...]:
     return (Precision.FP16,) if trt.is_rtx else (Precision.FP32, Precision.FP16, Precision.INT8)
 
 
-def _layers(model: Model, recipe: Recipe) -> TrtLayers:
+def _layers(model: Model, recipe: Recipe, floats: Precision) -> TrtLayers:
     shapes, precision, are_inputs = (
         model.weights.shapes,
         recipe.precision,
@@ -141,7 +142,7 @@ def _layers(model: Model, recipe: Recipe) -> TrtLayers:
     if not precision.is_quantised:
         return TrtLayers(shapes, precision, are_inputs)
     return (
-        DynamicLayers(shapes, precision, Precision.FP16) if are_inputs else QuantisedLayers(shapes, precision)
+        DynamicLayers(shapes, precision, floats) if are_inputs else QuantisedLayers(shapes, precision, floats)
     )
 
 

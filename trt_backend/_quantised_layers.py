@@ -1,4 +1,4 @@
-"""The layers of an INT8 or FP8 engine."""
+"""The layers of a baked INT8 or FP8 engine."""
 
 from collections.abc import Mapping
 
@@ -9,14 +9,16 @@ from ._layers import TrtLayers
 
 
 class QuantisedLayers(TrtLayers):
-    """Layers in fp16, with the Q/DQ pairs by which the builder picks its quantised kernels.
+    """Layers with the Q/DQ pairs by which the builder picks its quantised kernels.
 
     The builder keeps a product's unscaled sum in the type of the dequantising scales. That sum overflows
     fp16, so the scales are fp32 and the scaled result is cast.
     """
 
-    def __init__(self, weight_shapes: Mapping[str, Shape], operands: Precision) -> None:
-        super().__init__(weight_shapes, Precision.FP16, are_inputs=False)
+    def __init__(
+        self, weight_shapes: Mapping[str, Shape], operands: Precision, floats: Precision = Precision.FP16
+    ) -> None:
+        super().__init__(weight_shapes, floats, are_inputs=False)
         self.graph.opset = QUANTISED_OPSET
         self._operands = operands
         self._rounded: dict[Value, Value] = {}
@@ -40,8 +42,10 @@ class QuantisedLayers(TrtLayers):
         graph = self.graph
         if x not in self._rounded:
             scaled = graph.op("Mul", x, self.reshape(self.weight(f"{name}.input_scale"), *scale_shape))
-            zero = graph.zero(self._operands)
-            rounded = graph.op("QuantizeLinear", scaled, graph.constant(1.0, "float16"), zero)
+            zero, one = graph.zero(self._operands), graph.constant(1.0, "float16")
+            if self.precision is not Precision.FP16:
+                scaled, one = self.widen(scaled), graph.floats(1.0)
+            rounded = graph.op("QuantizeLinear", scaled, one, zero)
             self._rounded[x] = graph.op("DequantizeLinear", rounded, graph.floats(1.0), zero)
         return self._rounded[x]
 

@@ -8,7 +8,7 @@ import torch
 
 from .._base.device import has_own_memory, has_room_to_spare, torch_memory_errors, with_index
 from .._base.errors import EngineError
-from .._base.precision import Precision
+from .._base.precision import FLOATS, Precision
 from .._base.profiles import CallShape
 from .._base.progress import Progress
 from .._models.architecture import Upsampling
@@ -34,7 +34,8 @@ ReferenceFor = Callable[[Model, torch.device, Precision], Reference]
 
 def from_its_library(model: Model, device: torch.device, precision: Precision) -> Reference:
     try:
-        dtype = reference_dtype(device, precision)
+        floats = model.architecture.gpu_precision(FLOATS) if precision.is_quantised else precision
+        dtype = reference_dtype(device, floats)
         with torch_memory_errors():
             return library_reference(model.architecture, library_module(model, device, dtype))
     except EngineError as error:
@@ -88,6 +89,8 @@ class Binding:
 
         On a GPU that is the host's own, if a back end has it and the model does not overflow it.
         """
+        if self.default_precision.is_quantised:
+            return self.default_precision
         overflows = dtype == torch.float16 and self.model.architecture.overflows_fp16
         if self.best_backend.device == "cpu" or overflows:
             return self.usual_precision
