@@ -17,9 +17,12 @@ from sd_engines._graphs.ports import Ports
 from sd_engines._models.architecture import GraphSpec, Upsampling
 from sd_engines._models.denoiser import DenoiserCall
 from sd_engines._models.loading import read_model
+from sd_engines._models.model import random_model
 from sd_engines._models.storages import storages_for
 from sd_engines._runtime.binding import from_its_library
+from sd_engines._runtime.export import export_for_gpu
 from sd_engines._runtime.quantisation.smoothquant import Quantiser
+from sd_engines._runtime.request import Request
 from tests.support import models, parts, quantised
 from tests.support.engines import SMALL
 
@@ -152,13 +155,15 @@ def test_a_shared_engines_graph_computes_a_quantised_transformer(form, precision
 @pytest.mark.slow
 @needs_no_driver
 @pytest.mark.parametrize(("kind", "precision"), [("unet", "int8"), ("sd3", "int8"), ("sd3", "fp8")])
-def test_the_real_builder_multiplies_in_8_bits_with_weights_as_inputs(kind, precision, store, tmp_path):
-    (quantised.transformer() if kind == "sd3" else models.shallow("SD 1.x")).save_pretrained(
-        tmp_path / "model"
-    )
+def test_the_real_builder_multiplies_in_8_bits_with_weights_as_inputs(kind, precision, store):
+    if kind == "sd3":
+        model, request = random_model(replace(quantised.ARCHITECTURE, table_side=64)), {}
+    else:
+        model, request = read_model(models.shallow("SD 1.x").state_dict()), {"profile": SMALL}
     with captured() as log:
-        engine = build(store, tmp_path / "model", precision=precision, profile=SMALL | {"batch": [1, 1, 64]})
-    model = read_model(tmp_path / "model")
+        engine = export_for_gpu(
+            model, 89, store, Request.parse(store, precision=precision, **request), Progress()
+        )
     plans.assert_sound(log, engine, model.architecture)
     products = [
         operands
