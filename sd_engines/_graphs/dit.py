@@ -47,10 +47,10 @@ class DiTLayers:
         parts = self.chunks(x, 3 * count)
         return [Modulation(*parts[start : start + 3]) for start in range(0, len(parts), 3)]
 
-    def layer_norm(self, x: Value) -> Value:
+    def layer_norm(self, x: Value, eps: float | None = None) -> Value:
         """Writes a layer norm without weights, from fp32 to fp32."""
         ones = self.graph.floats([1.0] * self.width)
-        return self.graph.op("LayerNormalization", x, ones, axis=-1, epsilon=self.eps)
+        return self.graph.op("LayerNormalization", x, ones, axis=-1, epsilon=eps or self.eps)
 
     def rms_norm(self, name: str, x: Value, eps: float | None = None) -> Value:
         """Writes RMSNorm over the last axis. The result is fp32."""
@@ -59,17 +59,24 @@ class DiTLayers:
 
     def modulate(self, normal: Value, scale: Value, shift: Value = "") -> Value:
         """Turns a norm's fp32 result into a branch's input, in the graph's precision."""
-        op = self.graph.op
-        scaled = op("Mul", normal, op("Add", scale, self.graph.floats(1.0)))
-        return self.nn.narrow(op("Add", scaled, shift) if shift else scaled)
+        scaled = self.broadcast("Mul", normal, self.graph.op("Add", scale, self.graph.floats(1.0)))
+        return self.nn.narrow(self.broadcast("Add", scaled, shift) if shift else scaled)
 
     def ada_norm(self, x: Value, modulation: Modulation) -> Value:
         return self.modulate(self.layer_norm(x), modulation.scale, modulation.shift)
 
     def add(self, x: Value, branch: Value, gate: Value = "") -> Value:
         """Adds a branch to the residual stream."""
-        op, wide = self.graph.op, self.nn.widen(branch)
-        return op("Add", x, op("Mul", wide, gate) if gate else wide)
+        wide = self.nn.widen(branch)
+        return self.graph.op("Add", x, self.broadcast("Mul", wide, gate) if gate else wide)
+
+    def broadcast(self, op_type: str, x: Value, values: Value) -> Value:
+        """Applies one part of a modulation to the tokens."""
+        return self.graph.op(op_type, x, values)
+
+    def divided(self, x: Value, divisor: int) -> Value:
+        """Divides a tensor of the graph's precision, so that what is computed from it fits fp16."""
+        return x if divisor == 1 else self.graph.op("Mul", x, self.nn.narrow(self.graph.floats(1 / divisor)))
 
     def query_or_key(
         self, layer: str, norm: str, x: Value, rope: Rope | None = None, eps: float | None = None
@@ -86,7 +93,13 @@ class DiTLayers:
         return nn.narrow(x)
 
     def qkv(
-        self, name: str, layers: Sequence[str], x: Value, rope: Rope | None = None, source: Value = ""
+        self,
+        name: str,
+        layers: Sequence[str],
+        x: Value,
+        rope: Rope | None = None,
+        source: Value = "",
+        eps: float | None = None,
     ) -> tuple[Value, Value, Value]:
         """Returns the queries of `x`, and the keys and values of `source` or else of `x`.
 
@@ -94,8 +107,8 @@ class DiTLayers:
         """
         to_q, to_k, to_v, norm_q, norm_k = (f"{name}.{layer}" for layer in layers)
         return (
-            self.query_or_key(to_q, norm_q, x, rope),
-            self.query_or_key(to_k, norm_k, source or x, rope),
+            self.query_or_key(to_q, norm_q, x, rope, eps),
+            self.query_or_key(to_k, norm_k, source or x, rope, eps),
             self.nn.project(to_v, source or x),
         )
 
@@ -111,12 +124,16 @@ class DiTLayers:
         key, value = (self.graph.op("Concat", *each, axis=1) for each in sources)
         return [self.attention(query, key, value, key_mask) for query in queries]
 
-    def swiglu(self, gate: str, up: str, x: Value) -> Value:
+    def swiglu(self, gate: str, up: str, x: Value, divisor: int = 1) -> Value:
         """Writes the hidden tokens of a gated MLP, from the names of its two first layers."""
         nn = self.nn
-        return self._on_rows(
-            x, lambda x: self.graph.op("Mul", nn.silu(nn.project(gate, x)), nn.project(up, x)), up
-        )
+
+        def hidden(x: Value) -> Value:
+            return self.graph.op(
+                "Mul", self.divided(nn.silu(nn.project(gate, x)), divisor), nn.project(up, x)
+            )
+
+        return self._on_rows(x, hidden, up)
 
     def activated(self, layer: str, x: Value, activation: Callable[[Value], Value]) -> Value:
         """Writes a linear layer and its activation."""

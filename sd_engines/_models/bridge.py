@@ -3,7 +3,7 @@
 import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -25,6 +25,8 @@ class Translation(NamedTuple):
     call: ModelCall
     finish: Callable[[Outputs], object]
     """Turns the engine's outputs into what the module would have returned."""
+    further_calls: Sequence[ModelCall] = ()
+    """The calls for rows that cannot share a batch with `call`. Their outputs follow its own, in order."""
 
 
 class Bridge(ABC, Generic[_A]):

@@ -2,11 +2,26 @@
 
 from collections.abc import Collection
 
-from . import clip, flux, flux2, kl_vae, ltx, ltx_vae, sd3, sd3_controlnet, t5, tiny_vae
+from . import anima, clip, flux, flux2, kl_vae, ltx, ltx_vae, sd3, sd3_controlnet, t5, tiny_vae, wan, z_image
 from .family import Family
 from .unet import family as unet
 
-_MODULES = (unet, sd3, sd3_controlnet, flux, flux2, ltx, clip, t5, kl_vae, tiny_vae, ltx_vae)
+_MODULES = (
+    unet,
+    sd3,
+    sd3_controlnet,
+    flux,
+    flux2,
+    z_image,
+    anima,
+    wan,
+    ltx,
+    clip,
+    t5,
+    kl_vae,
+    tiny_vae,
+    ltx_vae,
+)
 
 FAMILIES: list[Family] = [family for module in _MODULES for family in module.FAMILIES]
 ARCHITECTURES = {name: each for family in FAMILIES for name, each in family.layouts.items()}

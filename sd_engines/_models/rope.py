@@ -28,6 +28,12 @@ def grid_positions(sizes: Sequence[int], device: torch.device) -> torch.Tensor:
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).view(-1, len(sizes))
 
 
+def video_axis_widths(head_width: int) -> tuple[int, int, int]:
+    """Returns the channels for frames, rows and columns, as Wan and Cosmos divide a head."""
+    side = head_width // 6 * 2
+    return head_width - 2 * side, side, side
+
+
 @functools.lru_cache(maxsize=16)
 def _frequencies(
     widths: tuple[int, ...], thetas: tuple[float, ...], device: torch.device

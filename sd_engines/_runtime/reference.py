@@ -77,8 +77,14 @@ def _converted(model: Model, device: torch.device, dtype: torch.dtype) -> Weight
     return Weights(model.weights.shapes, lambda name: model.weights[name].to(device, dtype))
 
 
+def main_dtype(module: torch.nn.Module) -> torch.dtype:
+    """Returns the type of the first layer's matrix. Wan has an fp32 table before it, in any precision."""
+    matrices = (x for name, x in module.named_parameters() if x.ndim > 1 and name.endswith("weight"))
+    return next(matrices, next(module.parameters())).dtype
+
+
 def library_reference(architecture: Architecture, module: torch.nn.Module) -> Reference:
-    dtype = next(module.parameters()).dtype
+    dtype = main_dtype(module)
     return Reference(
         "transformers" if type(module).__module__.startswith("transformers.") else "diffusers",
         module,

@@ -59,7 +59,7 @@ def _largest_tensor_bytes(architecture, ports, span, precision):
         scores = architecture.limits.peak_scores * shape.cells**2
     elif architecture.role is Role.TEXT_ENCODER:
         scores = architecture.heads * shape.context_length**2
-    elif "tokens" in sizes:
+    elif "views" in sizes:
         scores = architecture.heads * max(1, architecture.most_views) * sizes["tokens"]
         scores *= shape.context_length
     return max(max(counts) * precision.dtype.itemsize, 4 * shape.unet_batch * scores)

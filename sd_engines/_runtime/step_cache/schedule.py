@@ -29,7 +29,7 @@ _FIRST_DISTANCE = 0.6
 
 @dataclass(frozen=True)
 class Schedule:
-    blocks: tuple[str, ...] = ("*", "!output_blocks.-1", "!transformer_blocks.-1")
+    blocks: tuple[str, ...] = ("*", "!output_blocks.-1", "!transformer_blocks.-1", "!layers.-1", "!blocks.-1")
     """Patterns, applied in order. "!" takes blocks out again, and a negative number counts from the end."""
     every: tuple[int, ...] = (2,)
     """The distances between computed steps after the `first`, in turn. The last one repeats."""
@@ -70,7 +70,7 @@ class Schedule:
         chosen: set[str] = set()
         for pattern in self.blocks:
             matches = _matching(pattern.removeprefix("!"), blocks)
-            if not matches and pattern not in Schedule.blocks:  # those are for two kinds of model
+            if not matches and pattern not in Schedule.blocks:  # those are for several kinds of model
                 raise EngineError(
                     f"The step cache's pattern {pattern!r} fits no block.",
                     remedy=f"Use names from {blocks[0]} to {blocks[-1]}.",

@@ -183,20 +183,24 @@ class HookedModel:
         elif schedule and "timestep" in arguments:
             step = settings.sampling.step(arguments["timestep"])
         if job and schedule and self.role is Role.DENOISER:
-            served = server.serve(make_call, schedule, step and step._replace(cache=job.step_cache))
+            step = step and step._replace(cache=job.step_cache)
+            served = server.serve(make_call, schedule, step)
             job.control_cache.after_denoiser(served, step)
         elif job and step:
             tell = functools.partial(self._tell, settings=settings)
             served = job.control_cache.serve(server, make_call, step, self.group.lock, tell)
         else:
             served = server.serve(make_call)
+        translation, outputs = translations[-1], list(served.outputs)
+        for call in translation.further_calls:
+            outputs += server.serve(lambda _, call=call: call, schedule, step).outputs  # type: ignore[misc]
         self.report.add(served)
         if self._layer_server and not self._has_run_by_layer:  # the patch is gone
             self._layer_server.close()
             self._layer_server = None
         if self._wants_cache(settings) and served.schedule is None:
             self._tell_uncached(server, job, served.cache_error)
-        return translations[-1].finish(served.outputs)
+        return translation.finish(outputs)
 
     @contextlib.contextmanager
     def _by_layer(

@@ -18,7 +18,7 @@ from ..._models.model import Model
 from ..._models.unet.architecture import UNetArchitecture
 from ..._runtime.binding import Binding
 from ..._runtime.dispatch import Choice
-from ..._runtime.reference import Reference, library_reference
+from ..._runtime.reference import Reference, library_reference, main_dtype
 from ..._weights.lazy import Weights
 from .._server.layer_watch import LayerWatch
 from .._server.live_module import LiveModule, Patches
@@ -56,7 +56,7 @@ class PipelineModule(LiveModule):
 
     def choice(self, binding: Binding) -> Choice:
         """On a GPU, the precision is the module's own if a back end has it."""
-        usual = binding.precision_beside(next(self.module.parameters()).dtype)
+        usual = binding.precision_beside(main_dtype(self.module))
         wanted = self.precision
         if wanted and wanted.is_quantised and not binding.model.architecture.blocks:
             wanted = None

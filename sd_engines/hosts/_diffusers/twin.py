@@ -14,6 +14,8 @@ Places = Set[tuple[torch.nn.Module, str]]
 """Attributes, children and attention processors, each as its layer and its name there."""
 
 FREEU_FACTORS = ("s1", "s2", "b1", "b2")
+_ROPE_EMBEDDER = "RopeEmbedder"
+"""Z-Image's, which is no module. It keeps its tables from its first call on, and the twin's has none."""
 
 # The processors in each group compute the same attention.
 _EQUAL_PROCESSORS = (
@@ -110,6 +112,8 @@ def _is_same(ours: Any, theirs: Any) -> bool:
         return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
     if isinstance(ours, torch.Tensor) or isinstance(theirs, torch.Tensor):
         return False  # the twin's tensors have no values to compare with
+    if type(ours) is type(theirs) and is_from_diffusers(ours, _ROPE_EMBEDDER):
+        return all(_is_same(vars(ours).get(name), x) for name, x in vars(theirs).items() if x is not None)
     if inspect.ismethod(ours) and inspect.ismethod(theirs):
         return ours.__func__ is theirs.__func__
     return bool(ours == theirs)

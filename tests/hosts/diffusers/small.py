@@ -1,5 +1,6 @@
 """Small seeded pipelines of every kind, and a way to draw with them."""
 
+import copy
 import json
 import string
 import tempfile
@@ -10,9 +11,17 @@ import numpy as np
 import tokenizers
 import torch
 from PIL import Image
-from transformers import CLIPTokenizer, PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+from transformers import (
+    CLIPTokenizer,
+    PreTrainedTokenizerFast,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+    Qwen3Model,
+    UMT5Config,
+    UMT5EncoderModel,
+)
 
-from tests.support import models, parts
+from tests.support import dits, models, parts
 
 PROMPT = "a red fox"
 _UNGUARDED = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
@@ -105,6 +114,70 @@ def ltx(kind=diffusers.LTXPipeline, version="0.9"):
     return kind(scheduler, parts.ltx_vae(version), parts.t5(), t5_tokenizer(), parts.ltx())
 
 
+def _qwen():
+    sizes = {"hidden_size": dits.TEXT_WIDTH, "intermediate_size": 8, "head_dim": 8, "num_hidden_layers": 2}
+    config = Qwen3Config(vocab_size=8, num_attention_heads=1, num_key_value_heads=1, **sizes)
+    return parts.seeded(lambda: Qwen3Model(config))
+
+
+def _video_vae(kind=diffusers.AutoencoderKLWan, **changes):
+    return parts.seeded(lambda: kind(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1, **changes))
+
+
+def z_image(kind=diffusers.ZImagePipeline, transformer=None):
+    tokenizer = t5_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }} blue"
+    return kind(
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3),
+        parts.vae(latent_channels=16, shift_factor=0.1, use_quant_conv=False, use_post_quant_conv=False),
+        _qwen(),
+        tokenizer,
+        transformer or dits.z_image(),
+    )
+
+
+def anima(transformer=None):
+    widths = dict.fromkeys(("source_dim", "target_dim", "model_dim"), dits.TEXT_WIDTH)
+    sizes = {"num_layers": 1, "num_attention_heads": 2, "target_vocab_size": 8, "min_sequence_length": 16}
+    pipe = diffusers.AnimaAutoBlocks().init_pipeline()
+    pipe.update_components(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3),
+        vae=_video_vae(diffusers.AutoencoderKLQwenImage),
+        text_encoder=_qwen(),
+        tokenizer=t5_tokenizer(),
+        t5_tokenizer=t5_tokenizer(),
+        text_conditioner=parts.seeded(lambda: diffusers.AnimaTextConditioner(**widths, **sizes)),
+        transformer=transformer or dits.anima(),
+    )
+    return pipe
+
+
+def wan(kind=diffusers.WanPipeline, transformer=None, vae=None, **others):
+    sizes = {
+        "vocab_size": 8,
+        "d_model": parts.T5_WIDTH,
+        "d_ff": 8,
+        "num_layers": 1,
+        "num_heads": 1,
+        "d_kv": 8,
+    }
+    return kind(
+        scheduler=diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
+        vae=vae or _video_vae(),
+        text_encoder=parts.seeded(lambda: UMT5EncoderModel(UMT5Config(**sizes))),
+        tokenizer=t5_tokenizer(),
+        transformer=transformer or dits.wan(),
+        **others,
+    )
+
+
+def wan_5b(kind=diffusers.WanImageToVideoPipeline):
+    """Its VAE has 48 channels at a sixteenth of the size, and each token has a timestep of its own."""
+    latent = {"z_dim": 48, "latents_mean": [0.0] * 48, "latents_std": [1.0] * 48, "scale_factor_spatial": 16}
+    vae = _video_vae(in_channels=12, out_channels=12, is_residual=True, patch_size=2, **latent)
+    return wan(kind, dits.wan(in_channels=48, out_channels=48), vae, expand_timesteps=True)
+
+
 def picture(width=64, height=64, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8))
 
@@ -113,7 +186,10 @@ def draw(pipe, prompt=PROMPT, **options):
     """In levels of 255. The global generator gives the noise, so a draw that engines add or drop shows."""
     pipe.set_progress_bar_config(disable=True)
     torch.manual_seed(0)
-    return 255 * pipe(prompt=prompt, output_type="np", **{"num_inference_steps": 3} | options)[0]
+    prompt = copy.copy(prompt)  # Z-Image's pipeline writes into a list of prompts
+    options = {"prompt": prompt, "output_type": "np", "num_inference_steps": 3} | options
+    is_modular = not isinstance(pipe, diffusers.DiffusionPipeline) and hasattr(pipe, "blocks")
+    return 255 * (pipe(**options, output="images") if is_modular else pipe(**options)[0])
 
 
 def distance(a, b):

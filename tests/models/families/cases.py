@@ -8,7 +8,7 @@ import torch
 from diffusers import AutoencoderTiny, SD3ControlNetModel
 
 from tests.models.families.multi_view import MultiView
-from tests.support import parts
+from tests.support import dits, parts
 
 
 class Case(NamedTuple):
@@ -75,6 +75,45 @@ def controlled_flux_calls(model):
             controlnet_block_samples=double,
             controlnet_single_block_samples=single,
             controlnet_blocks_repeat=repeats,
+        )
+
+
+def z_image_calls(model):
+    """Captions that fill one multiple of 32 and several, images of unlike sizes, and no learned token."""
+    for sizes, lengths in (
+        ([(6, 14)] * 2, (5, 31)),
+        ([(10, 6), (10, 6), (2, 4), (10, 6)], (40, 7, 7, 64)),
+        ([(16, 8)], (32,)),
+    ):
+        images = [torch.randn(16, 1, *size) for size in sizes]
+        yield model(images, torch.rand(len(sizes)), [torch.randn(x, dits.TEXT_WIDTH) for x in lengths])
+
+
+def anima_calls(model):
+    for batch, height, width, length in ((2, 6, 14, 20), (1, 10, 2, 512)):
+        latent, context = (
+            torch.randn(batch, 16, 1, height, width),
+            torch.randn(batch, length, dits.TEXT_WIDTH),
+        )
+        mask = torch.rand(1, 1, 8 * height + 3, 8 * width).round()
+        yield model(latent, torch.rand(batch), context, fps=16, padding_mask=mask)
+
+
+def wan_calls(model, times=(0, 0, 0), length=None):
+    """`times` has 0 for one timestep, 1 for one for each frame, and 2 for one for each token."""
+    config = model.config
+    for kind, (batch, frames, rows, columns) in zip(
+        times, ((2, 3, 3, 5), (1, 1, 7, 2), (1, 2, 1, 3)), strict=True
+    ):
+        tokens, image = frames * rows * columns, None
+        timesteps = 999 * torch.rand(batch, (1, frames, tokens)[kind])
+        if config.image_dim:
+            image = torch.randn(batch * (2 if config.pos_embed_seq_len else 1), 5, config.image_dim)
+        yield model(
+            torch.randn(batch, config.in_channels, frames, 2 * rows, 2 * columns),
+            timesteps.repeat_interleave(tokens // timesteps.shape[1], 1) if kind else timesteps[:, 0],
+            torch.randn(batch, length or 9 + rows, parts.T5_WIDTH),
+            image,
         )
 
 
@@ -167,6 +206,16 @@ CASES = {
     "flux controlled": Case("Flux.1", lambda: parts.flux(num_layers=3), controlled_flux_calls),
     "flux2 klein": Case("Flux.2", parts.flux2, flux_calls),
     "flux2 dev": Case("Flux.2", lambda: parts.flux2(guidance_embeds=True, rope_theta=500), flux_calls),
+    "z-image": Case("Z-Image", dits.z_image, z_image_calls),
+    "anima": Case("Anima", dits.anima, anima_calls),
+    "wan": Case("Wan", dits.wan, wan_calls),
+    "wan by token": Case(
+        "Wan", lambda: dits.wan(in_channels=48, out_channels=48), lambda model: wan_calls(model, (1, 1, 2))
+    ),
+    "wan with clip": Case("Wan", dits.wan_with_clip, lambda model: wan_calls(model, length=512)),
+    "wan with two frames in the prompt": Case(
+        "Wan", lambda: dits.wan_with_clip(added_kv_proj_dim=None, pos_embed_seq_len=10), wan_calls
+    ),
     "ltx": Case("LTX-Video", parts.ltx, ltx_calls),
     "ltx views": Case(
         "LTX-Video multi-view",

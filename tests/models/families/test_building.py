@@ -14,7 +14,7 @@ from sd_engines._runtime.request import Request
 from sd_engines.trt_backend._build_log import captured
 from tests.models.families.cases import sd3_controlnet, tiny_vae
 from tests.models.families.multi_view import MultiView
-from tests.support import parts
+from tests.support import dits, parts
 from tests.trt import plans
 
 pytest.importorskip("tensorrt_rtx_bindings")
@@ -27,6 +27,9 @@ BUILDS = {
     "SD3.5": (lambda: parts.sd3("3.5"), Role.DENOISER, "bf16"),
     "SD3 ControlNet": (sd3_controlnet, Role.CONTROLNET, "fp16"),
     "SD3.5 ControlNet": (lambda: sd3_controlnet(joint_attention_dim=None), Role.CONTROLNET, "bf16"),
+    "Z-Image": (lambda: dits.z_image(n_layers=2, **dits.FULL_HEADS["z_image"]), Role.DENOISER, "fp16"),
+    "Anima": (lambda: dits.anima(num_layers=1, attention_head_dim=128), Role.DENOISER, "fp16"),
+    "Wan": (lambda: dits.wan_with_clip(num_layers=1, attention_head_dim=128), Role.DENOISER, "bf16"),
     "LTX-Video": (lambda: parts.ltx(num_layers=1), Role.DENOISER, "bf16"),
     "LTX-Video multi-view": (lambda: parts.ltx(kind=MultiView), Role.DENOISER, "fp16"),
     "CLIP text encoder": (parts.clip, Role.TEXT_ENCODER, "fp16"),

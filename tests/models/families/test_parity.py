@@ -10,13 +10,15 @@ from tests.models.families.cases import (
     CASES,
     Case,
     alone,
+    anima_calls,
     decoder_calls,
     results,
     t5_calls,
     video_decoder_calls,
+    z_image_calls,
 )
 from tests.ort import standin as ort_cuda
-from tests.support import models, parts
+from tests.support import dits, models, parts
 from tests.support.layers import LayersRun
 from tests.support.standins import gpu
 
@@ -52,7 +54,9 @@ def test_it_matches_its_library_at_every_size(name, place, store, monkeypatch):
     assert len(store.engines()) == 1
 
 
-@pytest.mark.parametrize("name", ["sd3.5", "ltx", "open clip", "t5", "decoder", "ltx decoder 0.9.5"])
+@pytest.mark.parametrize(
+    "name", ["sd3.5", "ltx", "wan by token", "open clip", "t5", "decoder", "ltx decoder 0.9.5"]
+)
 def test_half_precision_passes_its_self_check(name, store):
     assert compare(CASES[name], store, precision="fp16") < 1e-2
     assert all(engine.check.passed for engine in store.engines())
@@ -62,6 +66,22 @@ def loud_t5():
     model = parts.t5()
     for name, weight in model.named_parameters():
         weight *= 60 if "DenseReluDense" in name else 1
+    return model
+
+
+def loud_z_image():
+    model = dits.z_image()
+    for name, weight in model.named_parameters():
+        weight *= 150 if "feed_forward" in name else 400 if "to_v" in name or "to_out" in name else 1
+    return model
+
+
+def loud_anima():
+    """Its branches fit fp16, and their gates take the residual stream beyond it."""
+    model = dits.anima()
+    for name, weight in model.named_parameters():
+        weight *= 3e3 if name.endswith("ff.net.2.weight") else 1
+    model.time_embed.t_embedder.linear_2.weight[-32:] *= 3e3
     return model
 
 
@@ -77,13 +97,17 @@ def loud_video_vae():
     [
         Case("T5 text encoder", loud_t5, t5_calls),
         Case("LTX-Video VAE decoder", loud_video_vae, video_decoder_calls),
+        Case("Z-Image", loud_z_image, z_image_calls),
+        Case("Anima", loud_anima, anima_calls),
     ],
-    ids=["t5", "video"],
+    ids=["t5", "video", "z-image", "anima"],
 )
 def test_activations_beyond_fp16_come_out_right_in_fp16(case, store, monkeypatch):
     peaks, model = [], case.build()
     for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear | torch.nn.Conv3d):
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv3d) or type(layer).__name__.startswith(
+            "CosmosTransformerB"
+        ):
             layer.register_forward_hook(lambda _layer, _inputs, x: peaks.append(x.abs().max()))
     results(case, model)
     assert max(peaks) > torch.finfo(torch.half).max
