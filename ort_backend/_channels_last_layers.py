@@ -78,12 +78,14 @@ class ChannelsLastLayers(FusedLayers, ABC):
         gain = op("Div", weight, op("Sqrt", op("Add", variance, graph.floats(eps))))
         offset = op("Add", bias, op("Mul", gain, op("Sub", apart, remainder)))
 
-        return self._affine(centred, *(self.reshape(each, 0, 1, 1, channels) for each in (gain, offset)))
+        return self._gain_and_offset(
+            centred, *(self.reshape(each, 0, 1, 1, channels) for each in (gain, offset))
+        )
 
     def group_norm_silu(self, name: str, image: Value, groups: int, eps: float, shift: Value = "") -> Value:
         return self.silu(self.group_norm(name, image, groups, eps, shift))
 
-    def _affine(self, x: Value, gain: Value, offset: Value) -> Value:
+    def _gain_and_offset(self, x: Value, gain: Value, offset: Value) -> Value:
         return self.graph.op("Add", self.graph.op("Mul", x, gain), offset)
 
     def _patches(self, name: str, pixels: Value, stride: int, zero: Value) -> Value:

@@ -49,7 +49,8 @@ class DynamicLayers(ChannelsLastLayers):
         values = WeightInput((f"{name}.weight",), "bytes", storage=self._storages[name])
         shape = self.shape(f"{name}.weight")
         rows = self.after(tokens.values, graph.unsigned_bytes(values.name, shape), shape)
-        columns = graph.op("Transpose", graph.op("BitwiseXor", rows, self._byte(UNSIGNED_ZERO)))
+        # The sum wraps around, and so turns a signed byte into an unsigned one with that zero point.
+        columns = graph.op("Transpose", graph.op("Add", rows, self._byte(UNSIGNED_ZERO)))
         return self._product(tokens, columns, self.row_scales(name), *self.bias(name))
 
     def linear(self, name: str, tokens: Value) -> Value:

@@ -57,8 +57,8 @@ class IntegerLayers(ChannelsLastLayers):
 
         return self._scalable(write)
 
-    def _affine(self, x: Value, gain: Value, offset: Value) -> Value:
-        plain = super()._affine
+    def _gain_and_offset(self, x: Value, gain: Value, offset: Value) -> Value:
+        plain = super()._gain_and_offset
         return self._scalable(lambda factor: plain(x, self._times(gain, factor), self._times(offset, factor)))
 
     def tokens(self, x: Value, channels: int) -> Value:

@@ -42,10 +42,10 @@ class FusedLayers(CommonLayers):
         self._is_tuned = (device, precision) == ("cpu", Precision.FP32)
         self._tiles = plan_tiles(weight_shapes) if self._is_tuned else {}
 
-    def linear(self, name: str, tokens: Value) -> Value:
+    def affine(self, name: str, tokens: Value, weight: Value, *bias: Value) -> Value:
         if not self._goes_in_runs(name):
-            return super().linear(name, tokens)
-        (weight, *bias), (channels, *rest) = self.parameters(name), self._shapes[f"{name}.weight"]
+            return super().affine(name, tokens, weight, *bias)
+        channels, *rest = self._shapes[f"{name}.weight"]
         product = self._multiply_runs(self._in_runs(tokens, math.prod(rest)), weight, channels)
         return self.tokens(self.add(product, *bias) if bias else product, channels)
 

@@ -61,7 +61,10 @@ class Layers:
 
     def linear(self, name: str, tokens: Value) -> Value:
         """Writes a linear layer, or a convolution whose kernel covers one token."""
-        weight, *bias = self.parameters(name)
+        return self.affine(name, tokens, *self.parameters(name))
+
+    def affine(self, name: str, tokens: Value, weight: Value, *bias: Value) -> Value:
+        """Writes the linear layer of that name with this weight, which need not be an input."""
         shape = self._shapes[f"{name}.weight"]
         if len(shape) > 2:
             weight = self.reshape(weight, shape[0], math.prod(shape[1:]))
@@ -85,7 +88,7 @@ class Layers:
         tokens = self.rotated(x, self._shapes[f"{name}.weight"][1], self._storages[name].group)
         scale = self.after(tokens, scale, self._shapes[f"{name}.weight"][:1])
         weight = self.narrow(graph.op("DequantizeLinear", values, scale, axis=0))
-        return graph.op("Gemm", tokens, weight, *self.bias(name), transB=1)
+        return self.affine(name, tokens, weight, *self.bias(name))
 
     def quantised_weight(self, name: str) -> tuple[Value, Value]:
         """Returns a layer's weight in 8 bits, and the fp32 scale of each of its rows."""

@@ -32,6 +32,7 @@ from ..._models.model import Misfit
 from ..._weights.configs import read_config
 from ..._weights.files import open_any, open_file, open_folder
 from ..._weights.lazy import Weights
+from ..._weights.quantised import QuantisedWeight
 from .source import SD3_T5, PipelineSource
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -80,6 +81,11 @@ def _from_folder(folder: Path, pipeline_type: PipelineType, dtype: torch.dtype) 
         is_needed = readers or file.parent.name in (pipeline_type.denoiser, *pipeline_type.encoders, "vae")
         if is_needed and (weights := open_folder(file.parent)) is not None:
             stored[file.parent.name] = weights
+            if any(isinstance(weights.stored(name), QuantisedWeight) for name in weights.storages):
+                raise EngineError(
+                    f"{file.parent} has weights with scales, which diffusers would ignore.",
+                    remedy="Give the model as a single file, with this pipeline's folder after --config.",
+                )
             for reader in readers:
                 with _only_misfits(file.parent):
                     reader.read(reader.among(weights), config)
@@ -119,7 +125,7 @@ def _from_file(source: PipelineSource, dtype: torch.dtype) -> Any:
             else:
                 given[name] = _load_component(config, name, dtype)
         pipeline_class = getattr(diffusers, source.type.pipelines[0])
-        with _as_safetensors(file) as path:
+        with _as_safetensors(file, dtype) as path:
             pipe = pipeline_class.from_single_file(str(path), config=config, torch_dtype=dtype, **given)
     for name in stored.keys() - given.keys():
         _require_enough_values(stored[name], pipe, name, file)
@@ -161,10 +167,11 @@ def _only_variant(folder: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def _as_safetensors(file: Path) -> Iterator[Path]:
+def _as_safetensors(file: Path, dtype: torch.dtype) -> Iterator[Path]:
     """Yields the file, or a temporary copy where diffusers would unpickle it or could not read it.
 
     diffusers unpickles a file with any other suffix, reads no shards, and opens no name that is not UTF-8.
+    It would also ignore a quantised layer's scales, so the copy has that layer dequantised.
     """
     weights = open_any(file)
     is_plain = weights.are_mapped and file.suffix == ".safetensors" and len(open_file(file)) == len(weights)
@@ -173,7 +180,8 @@ def _as_safetensors(file: Path) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="sd-engines-", ignore_cleanup_errors=True) as folder:
         wanted = weights.only(lambda name: not name.startswith("model_ema."))
-        save_file(dict(wanted), path := Path(folder, "model.safetensors"), dict(weights.metadata) or None)
+        tensors = {name: x.to(dtype) if name in wanted.storages else x for name, x in wanted.items()}
+        save_file(tensors, path := Path(folder, "model.safetensors"), dict(weights.metadata) or None)
         yield path
 
 
