@@ -9,7 +9,7 @@ from .._graphs.layers import Layers
 from .._models.architecture import LAYERWISE, GraphSpec
 from .._models.model import Model
 from .._models.storages import storages_for
-from .._store.engine import Cut, Engine, Recipe, WeightMode
+from .._store.engine import Cut, Engine, Recipe
 from .backends import Runner
 from .layerwise import LayerwiseRunner
 from .stages import Stage
@@ -30,7 +30,7 @@ def write_graphs(
             _stage_stems(recipe.cut), pairwise((0, *recipe.cut, len(architecture.whole))), strict=True
         )
         specs = {stem: spec._replace(stage=range(*span)) for stem, span in borders}
-    storages = storages_for(model, recipe.precision) if recipe.weights is WeightMode.INPUTS else {}
+    storages = storages_for(model, recipe.precision) if recipe.takes_8_bit_weights else {}
     for stem, each in specs.items():
         layers = new_layers()
         layers.take_quantised(storages)

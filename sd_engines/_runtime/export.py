@@ -204,7 +204,7 @@ def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsamp
             schedule = schedule or Schedule()
     profile = architecture.limits.profile_for(request.preset)
     _require_addressable(architecture, profile)
-    return Recipe(
+    recipe = Recipe(
         architecture.key,
         "baked" if is_baked else "shared",
         profile,
@@ -218,7 +218,11 @@ def _recipe(model: Model, builder: Builder, request: Request, upsampling: Upsamp
         fingerprint=Fingerprint(model.weights, request.precision.dtype).text if is_baked else None,
         cut=request.cut or (schedule.cut(architecture.blocks) if schedule else ()),
         options=request.options,
-        storage=storage_key(model, request.precision) if request.weights is WeightMode.INPUTS else None,
+    )
+    return (
+        replace(recipe, storage=storage_key(model, recipe.precision))
+        if recipe.takes_8_bit_weights
+        else recipe
     )
 
 

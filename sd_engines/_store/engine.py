@@ -23,8 +23,6 @@ Cut = tuple[int, ...]
 FORMAT = 6
 ID_LENGTH = 12
 GRAPH_VERSION = 6
-_TAKES_8_BIT_WEIGHTS = 6
-"""The first version of the graph that can. Earlier ones go on serving such weights, from converted copies."""
 
 SINCE_FORMAT_2 = ("target", "refit", "fingerprint")
 
@@ -91,12 +89,16 @@ class Recipe:
     def takes_adapters(self) -> bool:
         return self.graph_version >= 3
 
+    @property
+    def takes_8_bit_weights(self) -> bool:
+        """Whether its graph can have such inputs. If not, it runs a quantised model from copies in floats."""
+        return self.weights is WeightMode.INPUTS and self.device != "directml" and self.graph_version >= 6
+
     def fits_weights(self, model: Model) -> bool:
         """Returns False if other weights are baked in, or the engine takes other layers in 8 bits."""
         if self.fingerprint:
             return model.has_fingerprint(self.fingerprint, self.precision.dtype)
-        converts_any = self.refit or self.graph_version < _TAKES_8_BIT_WEIGHTS
-        return converts_any or self.storage == storage_key(model, self.precision)
+        return not self.takes_8_bit_weights or self.storage == storage_key(model, self.precision)
 
     def to_json(self) -> dict[str, Any]:
         """Returns the fields that are in use. The others are left out, so older engines keep their ids."""

@@ -1,1 +1,1 @@
-"""Post-training quantisation to INT8 and FP8: calibration, then the scales that an engine bakes in."""
+"""The quantisation of baked INT8 and FP8 engines: calibration, then the scales that they bake in."""

@@ -90,6 +90,18 @@ def test_an_sd3_file_takes_its_text_encoders_from_the_config_and_does_without_t5
     assert_on_engines(result, by_diffusers(pipe, width=64, height=64))
 
 
+def test_a_file_in_scaled_fp8_is_dequantised_for_diffusers(run, folder):
+    pipe = small.sd(unet=models.build(seed=1, sample_size=8))
+    weight = pipe.unet.time_embedding.linear_2.weight
+    values = (weight.data * 64).to(torch.float8_e4m3fn)
+    weight.data = values.float() / 64
+    layer = "model.diffusion_model.time_embed.2"
+    scaled = {f"{layer}.weight": values, f"{layer}.scale_weight": torch.tensor(1 / 64)}
+    save_file(single_file(pipe) | scaled, "scaled.safetensors")
+    (result,) = run("scaled.safetensors", "--config", folder, *QUICK, "--json")["results"]
+    assert_on_engines(result, by_diffusers(pipe))
+
+
 def test_an_sdxl_folder_that_has_only_a_variant(run):
     (pipe := small.sdxl()).save_pretrained("xl", variant="fp16")
     (result,) = run("xl", *QUICK, "--json")["results"]
