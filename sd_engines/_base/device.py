@@ -78,6 +78,12 @@ def free_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
+def total_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total + psutil.swap_memory().total
+
+
 def require_room(device: torch.device, size_bytes: int, purpose: str) -> None:
     """Checks for free memory first, since Windows spills VRAM into RAM and Linux kills the process."""
     if size_bytes and size_bytes + _ROOM_TO_RUN_BYTES > (free := free_bytes(device)):

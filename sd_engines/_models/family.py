@@ -33,6 +33,8 @@ class PipelineType:
     is_video: bool = False
     is_xl: bool = False
     """Whether the pipeline takes the presets' sizes for images of 1024 pixels."""
+    overflows_fp16: bool = False
+    """Whether the pipeline's modules are loaded in bf16 on a GPU, unless the user names a precision."""
 
     @property
     def suffix(self) -> str:

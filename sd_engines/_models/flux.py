@@ -548,6 +548,17 @@ def read_checkpoint(weights: Weights, usual: Flux | None = None) -> Model | None
     return from_original(usual or Flux(), weights, "double_blocks.0.img_mod.lin.weight", "ff.net.2")
 
 
+_PIPELINE = PipelineType(
+    "Flux.1",
+    ("FluxPipeline", "FluxImg2ImgPipeline"),
+    "double_blocks.0.img_mod.",
+    {"text_encoder": "text_encoders.clip_l.", "text_encoder_2": "text_encoders.t5xxl."},
+    denoiser="transformer",
+    multiple_px=16,
+    is_xl=True,
+    overflows_fp16=True,
+)
+
 FAMILIES = (
     Family(
         "FluxTransformer2DModel",
@@ -558,15 +569,8 @@ FAMILIES = (
         read_prompt=lambda _pipe, encoded: Conditioning(encoded[0], y=encoded[1]),
         rescales_timestep=True,
         pipeline_types=[
-            PipelineType(
-                "Flux.1",
-                ("FluxPipeline", "FluxImg2ImgPipeline"),
-                "double_blocks.0.img_mod.",
-                {"text_encoder": "text_encoders.clip_l.", "text_encoder_2": "text_encoders.t5xxl."},
-                denoiser="transformer",
-                multiple_px=16,
-                is_xl=True,
-            )
+            replace(_PIPELINE, title="Flux.1 Kontext", pipelines=("FluxKontextPipeline",) * 2),
+            _PIPELINE,
         ],
     ),
 )

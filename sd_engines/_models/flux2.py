@@ -180,6 +180,7 @@ FAMILIES = (
                 denoiser="transformer",
                 multiple_px=16,
                 is_xl=True,
+                overflows_fp16=True,
             )
         ],
     ),

@@ -22,6 +22,7 @@ from .._store.store import Store
 from .._weights.fingerprint import Fingerprint
 from .backends import BACKENDS, Backend, Builder, open_backends, open_builder
 from .binding import Binding, from_its_library
+from .capacity import require_capacity
 from .quantisation.conditioning import PromptEncoder
 from .quantisation.smoothquant import Quantiser
 from .reference import Reference
@@ -168,6 +169,7 @@ def candidates(binding: Binding, request: Request) -> list[Recipe]:
     """Returns the recipes to try, with the one that is expected to be best first."""
     model, backends = binding.model, _able_backends(binding, request)
     first = _recipe(model, backends[0], request, binding.upsampling)
+    require_capacity(binding, first.precision)
     may_refit = request.may_refit and request.backend == "auto" and model.architecture.role is Role.DENOISER
     may_refit &= LAYERWISE not in request.options  # PyTorch keeps its own weights beside that engine
     may_refit &= not (first.precision.is_quantised or first.storage)

@@ -11,6 +11,7 @@ from .._base.errors import EngineError, NotFinite
 from .._base.precision import Precision
 from .._models.architecture import Role
 from .._models.denoiser import Denoiser, DenoiserCall
+from .._models.dit import DiT
 from .._models.loading import read_like, read_model
 from .._models.lora import Loras, with_loras
 from .._models.model import Misfit, Model, Source
@@ -57,7 +58,12 @@ def load_unet(
     model = read_model(source)
     if model.architecture.role is Role.CONTROLNET:
         raise EngineError(f"This is an {model.architecture.family}, not a UNet.", remedy="Pass a checkpoint.")
-    if not isinstance(model.architecture, Denoiser) or model.architecture.limits.is_video:
+    architecture = model.architecture
+    if (
+        not isinstance(architecture, Denoiser)
+        or isinstance(architecture, DiT)
+        or architecture.limits.is_video
+    ):
         raise EngineError(
             f"load_unet does not run {model.architecture.family} models.",
             remedy="Load the pipeline with diffusers, and pass it to sd_engines.accelerate.",

@@ -6,6 +6,7 @@ import torch
 
 from ..._base.device import torch_memory_errors, with_index
 from ..._base.precision import Precision
+from ..._models.dit import DiT
 from ..._models.model import Model
 from ..._runtime.binding import Binding
 from ..._runtime.parking import Parking
@@ -22,11 +23,7 @@ class SimulatedHost:
         self.binding = Binding(model, device, backend, parking=Parking(with_index(device)))
         dtype = reference_dtype(device, precision or self.binding.usual_precision)
         with torch_memory_errors():
-            # The weights are copied, since a file's tensors may be mapped from the disk.
-            copies = Weights.of({name: x.to(device, dtype, copy=True) for name, x in model.weights.items()})
-            module = library_module(Model(model.architecture, copies), device, dtype)
-        theirs = {x.data_ptr(): x for x in module.parameters()}
-        tensors = {name: theirs.get(x.data_ptr(), x) for name, x in copies.items()}
+            module, tensors = _module_and_tensors(model, device, dtype)
         self._source = model.weights
         self._layers = LayerWatch(module)
         self.reference = library_reference(model.architecture, module)
@@ -48,3 +45,18 @@ class SimulatedHost:
         self._layers.changed()
         self._weights.changes()
         return []
+
+
+def _module_and_tensors(
+    model: Model, device: torch.device, dtype: torch.dtype
+) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+    """Builds the module on a copy of the weights, since a file's tensors may be mapped from the disk."""
+    architecture = model.architecture
+    copies = Weights(model.weights.shapes, lambda name: model.weights[name].to(device, dtype, copy=True))
+    if isinstance(architecture, DiT) and architecture.library_layers:  # Engines read views of fused layers.
+        module = library_module(Model(architecture, copies), device, dtype)
+        return module, dict(architecture.from_library(Weights.of(dict(module.named_parameters()))))
+    copies = Weights.of(dict(copies))
+    module = library_module(Model(architecture, copies), device, dtype)
+    theirs = {x.data_ptr(): x for x in module.parameters()}
+    return module, {name: theirs.get(x.data_ptr(), x) for name, x in copies.items()}

@@ -96,7 +96,7 @@ def _bench(bench: argparse.ArgumentParser) -> None:
     source.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL_HELP)
     source.add_argument(
         "--layout",
-        help="with random weights: small, sd15 (the default), sd21, sdxl, sd3-medium, ltx-2b or vae-decoder",
+        help="with random weights, such as small, sd15 (the default), sdxl, sd3-medium or flux1-short",
     )
     bench.add_argument("--size", type=_size, metavar="WxH", help="pixels (default: 512x512)")
     bench.add_argument("--frames", type=_count, metavar="N", help="of a video (default: 49)")

@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,13 @@ from safetensors.torch import save_file
 from ..._base.device import torch_memory_errors
 from ..._base.errors import EngineError, encodable, one_line
 from ..._models.architecture import Role
+from ..._models.dit import DiT
 from ..._models.family import PipelineType
 from ..._models.loading.checkpoints import scheduler_overrides
 from ..._models.loading.location import CONFIG
 from ..._models.loading.models import families_in, read_components, read_model
 from ..._models.model import Misfit
+from ..._runtime.reference import library_module
 from ..._weights.configs import read_config
 from ..._weights.files import open_any, open_file, open_folder
 from ..._weights.lazy import Weights
@@ -105,8 +108,9 @@ def _from_folder(folder: Path, pipeline_type: PipelineType, dtype: torch.dtype) 
 
 def _from_file(source: PipelineSource, dtype: torch.dtype) -> Any:
     file, stored = source.path, source.components_in_file()
+    model = None
     with _only_misfits(file):
-        read_model(file)
+        model = read_model(file)
     with _only_misfits(file):
         read_components(file, (Role.VAE_ENCODER, Role.VAE_DECODER))
     overrides = scheduler_overrides(file, open_any(file))
@@ -125,8 +129,14 @@ def _from_file(source: PipelineSource, dtype: torch.dtype) -> Any:
             else:
                 given[name] = _load_component(config, name, dtype)
         pipeline_class = getattr(diffusers, source.type.pipelines[0])
-        with _as_safetensors(file, dtype) as path:
-            pipe = pipeline_class.from_single_file(str(path), config=config, torch_dtype=dtype, **given)
+        if model and isinstance(model.architecture, DiT):  # diffusers reads only some of these files' forms
+            in_memory = replace(model, weights=model.weights.in_memory())  # since LoRAs are merged in place
+            given[source.type.denoiser] = library_module(in_memory, torch.device("cpu"), dtype)
+        if config and given.keys() >= {*stored, source.type.denoiser}:
+            pipe = pipeline_class.from_pretrained(config, torch_dtype=dtype, use_safetensors=True, **given)
+        else:
+            with _as_safetensors(file, dtype) as path:
+                pipe = pipeline_class.from_single_file(str(path), config=config, torch_dtype=dtype, **given)
     for name in stored.keys() - given.keys():
         _require_enough_values(stored[name], pipe, name, file)
     if overrides:

@@ -1,5 +1,6 @@
 """Merges LoRAs into a loaded pipeline's denoiser and CLIP text encoders, in place."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,13 +10,17 @@ import torch
 
 from ..._base.device import torch_memory_errors
 from ..._base.errors import EngineError
+from ..._models.architecture import Role
+from ..._models.dit import DiT
 from ..._models.family import PipelineType
 from ..._models.lora.deltas import LayerDelta
 from ..._models.lora.files import Lora
 from ..._models.lora.keys import DENOISER
 from ..._models.lora.matching import match_lora
 from ..._models.lora.targets import Target
+from ..._models.registry import families_of
 from ..._models.unet.diffusers_format import checkpoint_names
+from ..._weights.lazy import Weights
 
 _log = logging.getLogger(__name__)
 
@@ -30,11 +35,13 @@ def merge_loras(pipe: Any, pipeline_type: PipelineType, loras: Sequence[Lora]) -
     """Merges in place, so that a LoRA needs no second copy of the weights and slows no comparison."""
     modules = {name: x for name, x in pipe.components.items() if type(x).__name__.startswith("CLIPText")}
     modules[DENOISER] = getattr(pipe, pipeline_type.denoiser)
-    targets = {name: _target(pipeline_type.title, module) for name, module in modules.items()}
+    targets, tensors = {}, {}
+    for name, module in modules.items() if loras else ():
+        targets[name], tensors[name] = _target(pipeline_type.title, module)
     for lora in loras:
         for component, deltas in match_lora(lora, targets).items():
             for name, (delta, strength) in _scaled_as_in_diffusers(lora, component, deltas).items():
-                tensor = modules[component].get_parameter(name)
+                tensor = tensors[component][name]
                 with torch_memory_errors():
                     tensor.copy_(delta.applied(tensor.float(), strength))
                 if not tensor.isfinite().all():
@@ -43,12 +50,18 @@ def merge_loras(pipe: Any, pipeline_type: PipelineType, loras: Sequence[Lora]) -
                     )
 
 
-def _target(title: str, module: torch.nn.Module) -> Target:
-    shapes = {name: tuple(tensor.shape) for name, tensor in module.named_parameters()}
-    names = checkpoint_names([name for name in shapes if name.endswith(".weight")])
-    return Target.of(
-        title, shapes, {a.removesuffix(".weight"): b.removesuffix(".weight") for a, b in names.items()}
-    )
+def _target(title: str, module: Any) -> tuple[Target, Weights]:
+    """Returns the module as a target, and its parameters, or views of them, under that target's names."""
+    weights = Weights.of(dict(module.named_parameters()))
+    for family in families_of([type(module).__name__]):
+        with contextlib.suppress(EngineError):  # a model without engines still takes diffusers' names
+            if family.role is Role.DENOISER:
+                model = family.read(weights, module.config)
+                if isinstance(model.architecture, DiT):
+                    return Target.of_dit(model.architecture), model.weights
+    names = checkpoint_names([name for name in weights if name.endswith(".weight")])
+    aliases = {a.removesuffix(".weight"): b.removesuffix(".weight") for a, b in names.items()}
+    return Target.of(title, weights.shapes, aliases), weights
 
 
 def _scaled_as_in_diffusers(

@@ -77,7 +77,11 @@ class PipelineOptions:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the PyTorch modules."""
-        return torch.float32 if self.device.type == "cpu" else (self.precision or Precision.FP16).dtype
+        if self.device.type == "cpu":
+            return torch.float32
+        if self.precision and not self.precision.is_quantised:
+            return self.precision.dtype
+        return torch.bfloat16 if self.source.type.overflows_fp16 else torch.float16
 
 
 class _ProgressConsole(Console):
@@ -178,6 +182,7 @@ def call_pipeline(
         "negative_prompt": params.negative_prompt or None,
         "width": params.width_px,
         "height": params.height_px,
+        "max_area": params.width_px * params.height_px,  # or Kontext would scale the size to a megapixel
         "num_inference_steps": params.steps,
         "guidance_scale": params.guidance,
         "image": params.image,

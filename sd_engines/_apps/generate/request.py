@@ -78,7 +78,8 @@ class GenerationRequest:
         defaults, is_video = default_params(source, pipe), source.type.is_video
         width_px, height_px = self.size or _size_for(self.image, defaults, source.type.multiple_px)
         steps = self.steps or defaults.steps
-        strength = _or_default(self.strength, _STRENGTH) if self.image and not is_video else None
+        has_strength = self.image and not is_video and _takes(source.type.pipelines[1], "strength")
+        strength = _or_default(self.strength, _STRENGTH) if has_strength else None
         if strength is not None and steps * strength < 1:
             raise EngineError(
                 f"A strength of {strength:g} leaves none of the {steps} steps.", remedy="Raise either."
@@ -113,6 +114,17 @@ class GenerationRequest:
             )
         if self.strength is not None and (self.image is None or pipeline_type.is_video):
             raise EngineError("--strength goes with --image, for an image.", remedy="Leave it out.")
+        from_text, from_image = pipeline_type.pipelines[:2]
+        if self.strength is not None and not _takes(from_image, "strength"):
+            raise EngineError(
+                f"{pipeline_type.title} takes the image as a reference, which has no strength.",
+                remedy="Leave out --strength.",
+            )
+        # Flux.1 reads one only with a second guidance scale, which doubles the work.
+        if self.negative_prompt and (
+            _takes(from_text, "true_cfg_scale") or not _takes(from_text, "negative_prompt")
+        ):
+            raise EngineError(f"{pipeline_type.title} takes no negative prompt.", remedy="Leave it out.")
         if not pipeline_type.is_video and (self.frames or self.fps):
             raise EngineError(
                 f"{pipeline_type.title} makes no video.", remedy="Leave out --frames and --fps."
@@ -137,7 +149,8 @@ def default_params(source: PipelineSource, pipe: Any) -> GenerationParams:
     prompt = ""
     if source.is_built_in:
         prompt, steps, guidance = builtin_model.SCENES[0].prompt, builtin_model.STEPS, builtin_model.GUIDANCE
-    cells = getattr(pipe, source.type.denoiser).config.sample_size or 64
+    own_size = getattr(pipe, source.type.denoiser).config.get("sample_size")
+    cells = own_size or getattr(pipe, "default_sample_size", None) or 64
     height, width = (
         side * pipe.vae_scale_factor for side in ([cells] * 2 if isinstance(cells, int) else cells)
     )
@@ -163,6 +176,14 @@ def _size_for(image: Image.Image | None, defaults: GenerationParams, multiple_px
     scale = math.sqrt(defaults.width_px * defaults.height_px / (image.width * image.height))
     width, height = (max(1, round(side * scale / multiple_px)) * multiple_px for side in image.size)
     return width, height
+
+
+def _takes(pipeline_class: str, argument: str) -> bool:
+    import diffusers
+
+    if not hasattr(diffusers, pipeline_class):
+        raise EngineError(f"This release of diffusers has no {pipeline_class}.", remedy="Update diffusers.")
+    return argument in inspect.signature(getattr(diffusers, pipeline_class).__call__).parameters
 
 
 def _or_default(value: _T | None, otherwise: _T) -> _T:

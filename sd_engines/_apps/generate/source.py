@@ -50,13 +50,15 @@ class PipelineSource:
         if not config:
             return cls(location.name, pipeline_type, None, location.path)
         pipeline = _locate(config)
-        if (other := _type_of_pipeline(pipeline)) is not pipeline_type:
+        if (
+            other := _type_of_pipeline(pipeline)
+        ).mark != pipeline_type.mark:  # Kontext shares its mark with Flux.1
             raise EngineError(
                 f"{location} is {pipeline_type.title}, and --config {config} is {other.title}.",
                 remedy="Give a pipeline of the file's family.",
             )
         skips_t5 = pipeline.repository is not None and "@" not in config
-        return cls(location.name, pipeline_type, pipeline, location.path, skips_t5)
+        return cls(location.name, other, pipeline, location.path, skips_t5)
 
     @property
     def path(self) -> Path:

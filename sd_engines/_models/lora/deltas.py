@@ -78,6 +78,8 @@ class LayerDelta:
     scale: float
     shape: Shape
     """The delta's output channels, and the number of inputs to each."""
+    rows: slice | None = None
+    """The output channels that belong to the weight, if the LoRA was trained on a fused layer."""
 
     @classmethod
     def read(cls, subject: str, layer: str, factors: Weights, config: PeftConfig | None) -> "LayerDelta":
@@ -124,13 +126,22 @@ class LayerDelta:
             for name in _MAGNITUDES.intersection(self.factors)
         )
 
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether it is a DoRA that sets the length of each column, so that no row can be merged alone."""
+        return any(map(self._axis, _MAGNITUDES.intersection(self.factors)))
+
     def applied(self, base: torch.Tensor, strength: float) -> torch.Tensor:
         """Returns the layer's weight or bias with the delta added, in the same dtype and device."""
         factors = {name: factor.detach().to(base) for name, factor in self.factors.items()}
+        rows = self.rows or slice(None)
+        if self.rows:
+            factors |= {x: factors[x][rows] for x in {"up", "up_bias", *_MAGNITUDES}.intersection(factors)}
         if base.ndim == 1:
             return base + factors["up_bias"] * self.scale * strength
         # The scale comes last, because sums of products of fp16 factors are all but exact in any order.
-        delta = (self.algorithm.product(factors) * self.scale).reshape(len(base), -1, *base.shape[2:])
+        product = self.algorithm.product(factors)[slice(None) if "up" in factors else rows]
+        delta = (product * self.scale).reshape(len(base), -1, *base.shape[2:])
         covered = base[:, : delta.shape[1]]
         if name := min(_MAGNITUDES.intersection(factors), default=None):
             delta = _with_magnitudes(covered + delta, factors[name], self._axis(name)) - covered

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from ..._base.errors import EngineError
 from .deltas import KNOWN_FACTORS, MATRICES, LayerDelta
@@ -123,8 +124,19 @@ def _fitted(lora: Lora, deltas: Mapping[str, LayerDelta], target: Target) -> dic
             f"have other shapes, such as {layer} ({factors}) for a weight of {list(shapes[mismatched[0]])}.",
             remedy=_USE_ANOTHER,
         )
-    changed = {f"{name}.weight": deltas[layer] for name, layer in spellings.items()}
-    changed |= {f"{name}.bias": deltas[x] for name, x in spellings.items() if "up_bias" in deltas[x].factors}
+    changed: dict[str, LayerDelta] = {}
+    changed_by: dict[str, str] = {}
+    for name, layer in spellings.items():
+        if name in target.fused and deltas[layer].mixes_rows:
+            raise EngineError(
+                f"{lora.subject} is a DoRA on the columns of {layer}, which engines read in parts.",
+                remedy="Merge it into the checkpoint with the tool that trained it, and use that checkpoint.",
+            )
+        for part, rows in target.parts(name):
+            if changed_by.setdefault(part, layer) != layer:
+                raise _twice(lora, changed_by[part], layer)
+            kinds = ("weight", "bias") if "up_bias" in deltas[layer].factors else ("weight",)
+            changed |= {f"{part}.{kind}": replace(deltas[layer], rows=rows) for kind in kinds}
     return {name: changed[name] for name in target.shapes if name in changed}
 
 

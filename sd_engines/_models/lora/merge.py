@@ -10,7 +10,8 @@ from ..._base.errors import EngineError
 from ..._base.precision import Precision
 from ..._weights.lazy import Shape
 from ..._weights.quantised import QuantisedWeight, Stored
-from ..architecture import Role
+from ..architecture import Architecture, Role
+from ..dit import DiT
 from ..model import Model, Source
 from ..unet.architecture import UNetArchitecture
 from ..unet.diffusers_format import diffusers_layers
@@ -34,11 +35,7 @@ def with_loras(model: Model, loras: Loras) -> Model:
             f"LoRA files are merged only into denoisers, and this is {architecture.family}.",
             remedy="Leave them out, or use `sd-engines generate --lora`.",
         )
-    shapes = dict(architecture.weight_shapes)
-    halves = _halves_of_modulations(shapes)
-    shapes |= {name: (2 * shapes[scale][0], *shapes[scale][1:]) for name, (scale, _) in halves.items()}
-    aliases = diffusers_layers(architecture) if isinstance(architecture, UNetArchitecture) else {}
-    target = Target.of(architecture.family, shapes, aliases)
+    target, halves = _target_and_halves(architecture)
 
     stacks: dict[str, list[tuple[LayerDelta, float]]] = {}
     labels = [model.name or "unnamed model"]
@@ -77,6 +74,16 @@ def with_loras(model: Model, loras: Loras) -> Model:
 
     weights = model.weights.computed(changed - in_int8.keys(), read)
     return replace(model, weights=weights, name=" + ".join(labels))
+
+
+def _target_and_halves(architecture: Architecture) -> tuple[Target, dict[str, tuple[str, ...]]]:
+    if isinstance(architecture, DiT):
+        return Target.of_dit(architecture), {}
+    shapes = dict(architecture.weight_shapes)
+    halves = _halves_of_modulations(shapes)
+    shapes |= {name: (2 * shapes[scale][0], *shapes[scale][1:]) for name, (scale, _) in halves.items()}
+    aliases = diffusers_layers(architecture) if isinstance(architecture, UNetArchitecture) else {}
+    return Target.of(architecture.family, shapes, aliases), halves
 
 
 def _halves_of_modulations(shapes: Mapping[str, Shape]) -> dict[str, tuple[str, ...]]:

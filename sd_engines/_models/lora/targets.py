@@ -1,10 +1,11 @@
 """Describes a model to the LoRA reader: the names of its layers, their shapes, and its family."""
 
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from ..._weights.lazy import Shape
+from ..dit import DiT, LayerMap
 from .deltas import LayerDelta
 from .keys import flat
 
@@ -30,13 +31,44 @@ class Target:
     shapes: Mapping[str, Shape]
     layers: Mapping[str, str]
     """The model's own name for a layer, under each flat spelling that a LoRA file may use."""
+    fused: LayerMap = field(default_factory=dict)
+    """The model's layers that make up the rows of each fused one. `shapes` and `layers` have those too."""
 
     @classmethod
     def of(cls, title: str, shapes: Mapping[str, Shape], aliases: Mapping[str, str]) -> "Target":
         """Makes a target. `aliases` maps a checkpoint's or diffusers' layer names to the model's own."""
         own = [name.removesuffix(".weight") for name in shapes if name.endswith(".weight")]
-        names = {layer: layer for layer in own} | dict(aliases)
+        # `parse_key` takes every "to_out" for the list that most attention layers have under that name.
+        lists = {f"{layer}.0": layer for layer in own if layer.endswith(".to_out")}
+        names = {layer: layer for layer in own} | lists | dict(aliases)
         return cls(title, shapes, {_spelling(name): layer for name, layer in names.items()})
+
+    @classmethod
+    def with_fused(cls, title: str, shapes: Mapping[str, Shape], others: LayerMap) -> "Target":
+        """Makes a target whose layers a LoRA may also know under the `others` names, singly or fused."""
+        others = {name: layers for name, layers in others.items() if f"{layers[0]}.weight" in shapes}
+        fused, wholes = {name: layers for name, layers in others.items() if len(layers) > 1}, {}
+        for name, layers in fused.items():
+            rows = sum(shapes[f"{layer}.weight"][0] for layer in layers)
+            for kind in ("weight", "bias"):
+                if first := shapes.get(f"{layers[0]}.{kind}"):
+                    wholes[f"{name}.{kind}"] = (rows, *first[1:])
+        aliases = {name: layers[0] for name, layers in others.items() if name not in fused}
+        return replace(cls.of(title, {**shapes, **wholes}, aliases), fused=fused)
+
+    @classmethod
+    def of_dit(cls, model: DiT) -> "Target":
+        return cls.with_fused(
+            model.family, model.weight_shapes, {**model.library_layers, **model.original_layers}
+        )
+
+    def parts(self, layer: str) -> Iterator[tuple[str, slice | None]]:
+        """Yields each of the model's layers that a layer stands for, with its rows if that one is fused."""
+        if layer not in self.fused:
+            yield layer, None
+        start = 0
+        for part in self.fused.get(layer, ()):
+            yield part, slice(start, start := start + self.shapes[f"{part}.weight"][0])
 
     @property
     def is_unet(self) -> bool:

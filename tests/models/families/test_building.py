@@ -15,6 +15,7 @@ from sd_engines.trt_backend._build_log import captured
 from tests.models.families.cases import sd3_controlnet, tiny_vae
 from tests.models.families.multi_view import MultiView
 from tests.support import dits, parts
+from tests.support.flux_files import with_full_heads
 from tests.trt import plans
 
 pytest.importorskip("tensorrt_rtx_bindings")
@@ -30,6 +31,8 @@ BUILDS = {
     "Z-Image": (lambda: dits.z_image(n_layers=2, **dits.FULL_HEADS["z_image"]), Role.DENOISER, "fp16"),
     "Anima": (lambda: dits.anima(num_layers=1, attention_head_dim=128), Role.DENOISER, "fp16"),
     "Wan": (lambda: dits.wan_with_clip(num_layers=1, attention_head_dim=128), Role.DENOISER, "bf16"),
+    "Flux.1": (lambda: with_full_heads(1, num_single_layers=1), Role.DENOISER, "bf16"),
+    "Flux.2": (lambda: with_full_heads(2, num_single_layers=1), Role.DENOISER, "fp16"),
     "LTX-Video": (lambda: parts.ltx(num_layers=1), Role.DENOISER, "bf16"),
     "LTX-Video multi-view": (lambda: parts.ltx(kind=MultiView), Role.DENOISER, "fp16"),
     "CLIP text encoder": (parts.clip, Role.TEXT_ENCODER, "fp16"),

@@ -119,7 +119,12 @@ def test_a_picture_pipeline_exports_its_denoiser_and_the_parts_that_are_named(ru
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "flags", "size"),
-    [(parts.sd3, [], "64x64"), (parts.ltx, ["--frames", 9], "64x64 with 9 frames"), (parts.vae, [], "64x64")],
+    [
+        (parts.sd3, [], "64x64"),
+        (parts.flux2, [], "64x64"),
+        (parts.ltx, ["--frames", 9], "64x64 with 9 frames"),
+        (parts.vae, [], "64x64"),
+    ],
 )
 def test_bench_races_them(build, flags, size, run, tmp_path):
     build().save_pretrained(tmp_path / "model")

@@ -55,7 +55,18 @@ def test_it_matches_its_library_at_every_size(name, place, store, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["sd3.5", "ltx", "wan by token", "open clip", "t5", "decoder", "ltx decoder 0.9.5"]
+    "name",
+    [
+        "sd3.5",
+        "flux dev",
+        "flux2 klein",
+        "ltx",
+        "wan by token",
+        "open clip",
+        "t5",
+        "decoder",
+        "ltx decoder 0.9.5",
+    ],
 )
 def test_half_precision_passes_its_self_check(name, store):
     assert compare(CASES[name], store, precision="fp16") < 1e-2
