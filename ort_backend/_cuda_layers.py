@@ -73,7 +73,7 @@ class CudaLayers(CommonLayers):
         return self._with_bias(name, self._fused("FusedMatMul", tokens, weight, transB=1))
 
     def project(self, name: str, x: Value) -> Value:
-        return self.linear(name, x)
+        return super().project(name, x) if name in self._storages else self.linear(name, x)
 
     def group_norm(self, name: str, image: Value, groups: int, eps: float) -> Value:
         if not self._fits_group_norm(name, groups):

@@ -1,8 +1,7 @@
 """The layers of a shared INT8 engine on the CPU, whose activations are scaled at run time.
 
 A linear layer's input gets a scale for each token, and a convolution's gets one for each image, so no result
-depends on the rest of its batch. Both operands are unsigned bytes: the runtime multiplies those with VNNI
-where there is one, and without saturating where there is none.
+depends on the rest of its batch.
 """
 
 import math
@@ -11,10 +10,10 @@ from typing import NamedTuple
 
 from .._base.precision import Precision
 from .._graphs.builder import CONTRIB, Value
-from .._graphs.weight_inputs import UNSIGNED_ZERO, Form, WeightInput
+from .._graphs.weight_inputs import Form, WeightInput
 from .._weights.lazy import Shape
 from .._weights.quantised import LARGEST, SMALLEST_SCALE
-from ._channels_last_layers import HALVES, INTEGER_PRODUCT, ChannelsLastLayers
+from ._channels_last_layers import HALVES, INTEGER_PRODUCT, UNSIGNED_ZERO, ChannelsLastLayers
 
 _LEAST_OF_SILU = -0.2785
 _ZERO_AFTER_SILU = 16
@@ -45,19 +44,17 @@ class DynamicLayers(ChannelsLastLayers):
         """Takes the weight in place, as PyTorch holds it, and rearranges it for the kernel at each call."""
         if not self.is_quantised(name):
             return super().quantised_linear(name, x)
-        graph, tokens = self.graph, self._tokens_for(name, x)
-        values = WeightInput((f"{name}.weight",), "bytes", storage=self._storages[name])
-        shape = self.shape(f"{name}.weight")
-        rows = self.after(tokens.values, graph.unsigned_bytes(values.name, shape), shape)
-        # The sum wraps around, and so turns a signed byte into an unsigned one with that zero point.
-        columns = graph.op("Transpose", graph.op("Add", rows, self._byte(UNSIGNED_ZERO)))
-        return self._product(tokens, columns, self.row_scales(name), *self.bias(name))
+        tokens, (rows, scales) = self._tokens_for(name, x), self.quantised_weight(name)
+        columns = self.graph.op("Transpose", self.after(tokens.values, rows, self.shape(f"{name}.weight")))
+        return self._product(tokens, columns, scales, *self.bias(name))
 
     def linear(self, name: str, tokens: Value) -> Value:
         if not self.is_quantised(name):
             return super().linear(name, tokens)
-        operands = self._tokens_for(name, tokens), self._columns(name, "columns")
-        return self._product(*operands, self.row_scales(name), *self.bias(name))
+        rounded = self._tokens_for(name, tokens)
+        return self._product(
+            rounded, self._columns(name, "columns", rounded), self.row_scales(name), *self.bias(name)
+        )
 
     def geglu(self, name: str, tokens: Value) -> Value:
         if not self.is_quantised(name):
@@ -66,18 +63,21 @@ class DynamicLayers(ChannelsLastLayers):
         scales, biases = (
             graph.op_with_outputs(2, "Split", x) for x in (self.row_scales(name), *self.bias(name))
         )
-        value = self._product(rounded, self._columns(name, HALVES[0]), scales[0], biases[0])
-        gate = self._product(rounded, self._columns(name, HALVES[1]), scales[1])
+        value = self._product(rounded, self._columns(name, HALVES[0], rounded), scales[0], biases[0])
+        gate = self._product(rounded, self._columns(name, HALVES[1], rounded), scales[1])
         return graph.op("Mul", value, graph.op("BiasGelu", gate, biases[1], domain=CONTRIB))
 
     def _integer_conv(self, name: str, image: Value, stride: int) -> Value:
         pixels = self._round(image, [1, 2, 3])
         patches = pixels._replace(values=self._patches(name, pixels.values, stride, pixels.zero))
-        return self._product(patches, self._columns(name, "columns"), self.row_scales(name), *self.bias(name))
+        return self._product(
+            patches, self._columns(name, "columns", patches), self.row_scales(name), *self.bias(name)
+        )
 
     def _integer_taps(self, name: str, image: Value) -> Value:
         scales = self.graph.op("Tile", self.row_scales(name), self.graph.ints(9))
-        products = self._product(self._tokens_for(name, image), self._columns(name, "taps"), scales)
+        pixels = self._tokens_for(name, image)
+        products = self._product(pixels, self._columns(name, "taps", pixels), scales)
         return self.reshape(products, self.graph.op("Shape", image, end=-1), -1)
 
     def _tokens_for(self, name: str, x: Value) -> _Rounded:
@@ -103,18 +103,17 @@ class DynamicLayers(ChannelsLastLayers):
         values = graph.op("QuantizeLinear", x, self.reshape(scale, -1), zeros, axis=0)
         return _Rounded(values, scale, self._byte(zero))
 
-    def _columns(self, name: str, form: Form) -> Value:
-        """Declares a weight that is laid out for the kernel as it is quantised."""
+    def _columns(self, name: str, form: Form, x: _Rounded) -> Value:
+        """Declares the weight that multiplies `x`. It is laid out for the kernel as it is quantised."""
         channels, in_channels, *window = self.shape(f"{name}.weight")
         shape = in_channels * math.prod(window), channels // 2 if form in HALVES else channels
+        shape = (in_channels, 9 * channels) if form == "taps" else shape
         weight = WeightInput((f"{name}.weight",), form, storage=self._storages[name])
-        return self.graph.unsigned_bytes(
-            weight.name, (in_channels, 9 * channels) if form == "taps" else shape
-        )
+        return self.after(x.values, self.graph.input(weight.name, Precision.INT8, shape), shape)
 
     def _product(self, x: _Rounded, columns: Value, scales: Value, *bias: Value) -> Value:
         graph = self.graph
-        operands = x.values, columns, graph.floats(1.0), scales, x.zero, self._byte(UNSIGNED_ZERO)
+        operands = x.values, columns, graph.floats(1.0), scales, x.zero
         product = graph.op("Mul", graph.op(INTEGER_PRODUCT, *operands, domain=CONTRIB), x.scale)
         return self.add(product, *bias) if bias else product
 

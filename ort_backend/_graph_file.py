@@ -1,6 +1,5 @@
 """An engine's graph, and the sessions that are opened on it."""
 
-import functools
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -10,14 +9,13 @@ import onnxruntime
 import torch
 
 from .._base.device import free_bytes, require_room
-from .._base.precision import Precision
 from .._graphs.baking import with_constants
-from .._graphs.builder import CONTRIB, GraphBuilder
 from .._graphs.device_weights import DeviceWeights
 from .._graphs.ports import Ports, Tensors
 from .._weights.lazy import Weights
 from ._channels_last_layers import INTEGER_PRODUCT
 from ._filters import Filters, beside_placeholder, split_filters
+from ._integer_kernels import needs_unsigned_weights, with_unsigned_weights
 from ._migration import migrated
 from ._providers import Provider, open_probe, runtime_errors
 
@@ -29,7 +27,6 @@ _ELEMENT_TYPES: dict[torch.dtype, type | int] = {
     torch.float16: np.float16,
     torch.int32: np.int32,
     torch.int8: np.int8,
-    torch.uint8: np.uint8,
     torch.float8_e4m3fn: onnx.TensorProto.FLOAT8E4M3FN,  # which NumPy does not have
 }
 
@@ -49,8 +46,11 @@ class GraphFile:
                 for name, port in self.ports.inputs.items()
                 if port.is_optional
             }
-        self._has_integers = any(node.op_type == INTEGER_PRODUCT for node in self._graph.graph.node)
+            has_integers = any(node.op_type == INTEGER_PRODUCT for node in self._graph.graph.node)
+            self._needs_unsigned_weights = has_integers and needs_unsigned_weights()
         self.is_baked = not self.ports.weights
+        if self._needs_unsigned_weights and not self.is_baked:
+            self._graph = with_unsigned_weights(self._graph)
         self.is_replayable = all(entry.key != NEVER_REPLAYED for entry in self._graph.metadata_props)
 
     def copied(self, weights: Weights) -> Collection[str]:
@@ -92,8 +92,7 @@ class GraphFile:
         options = self._options(fixed_axes or {})
         if as_written:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if self._has_integers and self.is_baked and _signed_bytes_saturate():
-            # Unsigned weights are slower, and right.
+        if self._needs_unsigned_weights and self.is_baked:
             options.add_session_config_entry("session.x64quantprecision", "1")
         if filters:
             values = _in_place(filters)
@@ -134,20 +133,6 @@ class GraphFile:
     ) -> onnxruntime.InferenceSession:
         is_fp32 = self.ports.outputs[0].dtype == torch.float32
         return self._provider.open_session(graph, options, is_fp32, stream)
-
-
-@functools.cache
-def _signed_bytes_saturate() -> bool:
-    """Whether INT8 products saturate, as on an x86 processor without VNNI, which sums pairs in 16 bits."""
-    graph, provider, side = GraphBuilder(), Provider("cpu", torch.device("cpu")), 16
-    x = graph.op("QuantizeLinear", graph.input("x", Precision.FP32, [side, side]), one := graph.floats(1.0))
-    product = graph.op(
-        INTEGER_PRODUCT, x, graph.constant([[127] * side] * side, "int8"), one, one, domain=CONTRIB
-    )
-    probe = graph.finish({"y": (product, [side, side])}, Precision.FP32).SerializeToString()
-    session = provider.open_session(probe, provider.session_options())
-    (result,) = session.run(None, {"x": np.full((side, side), 255, np.float32)})
-    return bool((result != 255 * 127 * side).any())
 
 
 def _in_place(tensors: Tensors) -> dict[str, onnxruntime.OrtValue]:

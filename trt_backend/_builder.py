@@ -50,8 +50,7 @@ class TrtBuilder:
 
     def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
         progress.report(_FIRST_FRACTION, "Writing the graph")
-        floats = model.architecture.gpu_precision(self.precisions)  # between a quantised engine's layers
-        graphs = dict(write_graphs(model, recipe, lambda: _layers(model, recipe, floats)))
+        graphs = dict(write_graphs(model, recipe, lambda: _layers(model, recipe, self.precisions)))
         start, nodes = _FIRST_FRACTION, sum(len(graph.graph.node) for graph in graphs.values())
         for stem, graph in graphs.items():
             end = start + len(graph.graph.node) / nodes * (_LAST_FRACTION - _FIRST_FRACTION)
@@ -133,17 +132,19 @@ def _precisions(trt: TensorRt, gpu_arch: int) -> tuple[Precision, ...]:
     return (Precision.FP16,) if trt.is_rtx else (Precision.FP32, Precision.FP16, Precision.INT8)
 
 
-def _layers(model: Model, recipe: Recipe, floats: Precision) -> TrtLayers:
+def _layers(model: Model, recipe: Recipe, offered: tuple[Precision, ...]) -> TrtLayers:
     shapes, precision, are_inputs = (
         model.weights.shapes,
         recipe.precision,
         recipe.weights is WeightMode.INPUTS,
     )
-    if not precision.is_quantised:
-        return TrtLayers(shapes, precision, are_inputs)
-    return (
-        DynamicLayers(shapes, precision, floats) if are_inputs else QuantisedLayers(shapes, precision, floats)
-    )
+    if precision.is_quantised:
+        kind = DynamicLayers if are_inputs else QuantisedLayers
+        layers: TrtLayers = kind(shapes, precision, model.architecture.gpu_precision(offered))
+    else:
+        layers = TrtLayers(shapes, precision, are_inputs)
+    layers.has_fp8 = Precision.FP8 in offered
+    return layers
 
 
 def _graph_to_build(

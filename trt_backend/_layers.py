@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+import torch
+
 from .._base.precision import Precision
-from .._graphs.builder import Value
+from .._graphs.builder import INDEX_TYPE, Value
 from .._graphs.layers import Layers
 from .._graphs.weight_inputs import Form, WeightInput
 from .._weights.lazy import Shape
@@ -20,6 +22,9 @@ _PARTS_PER_KERNEL = 4
 
 
 class TrtLayers(Layers):
+    has_fp8 = True
+    """Whether the GPU that the graph is for has that type."""
+
     def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision, are_inputs: bool) -> None:
         super().__init__(weight_shapes, precision)
         self._takes_channels_last = are_inputs and precision is not Precision.FP32
@@ -60,6 +65,24 @@ class TrtLayers(Layers):
             parts = self._columns(self._product(group, tokens, "interleaved"), group)
             self._joined_results |= {(layer, tokens): part for layer, part in zip(group, parts, strict=True)}
         return self._joined_results[name, tokens]
+
+    def affine(self, name: str, tokens: Value, weight: Value, *bias: Value) -> Value:
+        product = self._summed_in_fp32("Gemm", tokens, weight, transB=1)
+        return self.add(product, *bias) if bias else product
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        return self._summed_in_fp32("MatMul", a, b)
+
+    def dequantised(self, name: str, tokens: Value) -> Value:
+        """Where the GPU has no fp8, the builder refuses the type. Each byte is then looked up in a table."""
+        if self.has_fp8 or self._storages[name].precision is not Precision.FP8:
+            return super().dequantised(name, tokens)
+        graph, as_bytes = self.graph, WeightInput((f"{name}.weight",), "bytes", storage=self._storages[name])
+        codes = graph.input(as_bytes.name, Precision.INT8, self._shapes[f"{name}.weight"])
+        places = graph.op("Add", graph.op("Cast", codes, to=INDEX_TYPE), graph.constant(128, "int32"))
+        table = torch.arange(-128, 128, dtype=torch.int8, device="cpu").view(torch.float8_e4m3fn).float()
+        values = graph.op("Gather", graph.floats(table.tolist()), places)
+        return graph.op("Mul", values, self.reshape(self.row_scales(name), -1, 1))
 
     def geglu(self, name: str, tokens: Value) -> Value:
         """Writes GEGLU as two GEMMs, into which the builder fuses the GELU and the gating."""

@@ -32,7 +32,6 @@ ELEMENT_TYPES = {
     Precision.FP8: 17,
 }
 INDEX_TYPE = 6
-BYTE_TYPE = 2
 
 CONTRIB = "com.microsoft"
 """The domain of the operators that ONNX Runtime adds to the standard."""
@@ -63,9 +62,6 @@ class GraphBuilder:
 
     def indices(self, name: str, axes: Axes) -> Value:
         return self._input(name, INDEX_TYPE, axes)
-
-    def unsigned_bytes(self, name: str, axes: Axes) -> Value:
-        return self._input(name, BYTE_TYPE, axes)
 
     def weight(self, name: str, precision: Precision, shape: Sequence[int]) -> Value:
         return self.input(WeightInput((name,)).name, precision, shape)

@@ -84,11 +84,14 @@ class Layers:
 
     def quantised_linear(self, name: str, x: Value) -> Value:
         """Dequantises a layer's weight at each call, and multiplies in floats. The result is tokens."""
-        graph, (values, scale) = self.graph, self.quantised_weight(name)
         tokens = self.rotated(x, self._shapes[f"{name}.weight"][1], self._storages[name].group)
+        return self.affine(name, tokens, self.narrow(self.dequantised(name, tokens)), *self.bias(name))
+
+    def dequantised(self, name: str, tokens: Value) -> Value:
+        """Returns in fp32 the weight that multiplies `tokens`, with its rotation still in it."""
+        values, scale = self.quantised_weight(name)
         scale = self.after(tokens, scale, self._shapes[f"{name}.weight"][:1])
-        weight = self.narrow(graph.op("DequantizeLinear", values, scale, axis=0))
-        return self.affine(name, tokens, weight, *self.bias(name))
+        return self.graph.op("DequantizeLinear", values, scale, axis=0)
 
     def quantised_weight(self, name: str) -> tuple[Value, Value]:
         """Returns a layer's weight in 8 bits, and the fp32 scale of each of its rows."""
@@ -104,8 +107,11 @@ class Layers:
         """Rotates each group of channels on the last axis as ConvRot does, and returns tokens."""
         if group > 1:
             matrix = self.narrow(self.graph.floats(hadamard(group).tolist()))
-            x = self.graph.op("MatMul", self.reshape(x, -1, group), matrix)
+            x = self.matmul(self.reshape(x, -1, group), matrix)
         return self.reshape(x, -1, channels)
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        return self.graph.op("MatMul", a, b)
 
     def after(self, earlier: Value, weight: Value, shape: Shape) -> Value:
         """Returns the weight, in such a way that a runtime computes nothing from it before `earlier`."""

@@ -18,7 +18,7 @@ import torch
 
 from .._base.errors import EngineError
 from .._base.precision import FLOATS, Precision
-from .builder import BYTE_TYPE, ELEMENT_TYPES, INDEX_TYPE, optional_inputs
+from .builder import ELEMENT_TYPES, INDEX_TYPE, optional_inputs
 from .guidance import DISTINCT, SOURCE_ROWS, is_paired, with_row_indices
 from .weight_inputs import WEIGHT_PREFIX, WeightInput
 
@@ -29,7 +29,6 @@ Tensors = Mapping[str, torch.Tensor]
 
 _DTYPES: dict[int, torch.dtype] = {ELEMENT_TYPES[precision]: precision.dtype for precision in FLOATS} | {
     INDEX_TYPE: torch.int32,
-    BYTE_TYPE: torch.uint8,
     ELEMENT_TYPES[Precision.INT8]: torch.int8,
     ELEMENT_TYPES[Precision.FP8]: torch.float8_e4m3fn,
 }

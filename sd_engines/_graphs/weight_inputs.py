@@ -10,7 +10,6 @@ from .._base.precision import Precision
 from .._weights.quantised import QuantisedWeight, Storage, Stored, as_floats
 
 WEIGHT_PREFIX = "weight:"
-UNSIGNED_ZERO = 128
 
 Form = Literal[
     "",
@@ -34,10 +33,7 @@ class WeightInput:
     groups: int = 1
     """Interleaved matrices take turns in this many groups of rows: for attention, one for each head."""
     storage: Storage | None = None
-    """The form in which the graph takes the weight, if that is quantised. A weight in another is converted.
-
-    Columns and taps are then unsigned bytes with a zero point of 128, for the CPU's integer kernels.
-    """
+    """The form in which the graph takes the weight, if that is quantised. Any other is converted."""
 
     @property
     def name(self) -> str:
@@ -64,10 +60,7 @@ class WeightInput:
         weight = QuantisedWeight.of(tensors[self.sources[0]], self.storage)
         if self.form == "row_scales":
             return weight.row_scales
-        if self.form == "bytes":  # as they are, for a runtime that computes only with unsigned ones
-            return weight.values.view(torch.uint8)
-        values = self._arranged([weight.values])
-        return values if self.is_a_view else values.view(torch.uint8) ^ UNSIGNED_ZERO
+        return weight.values.view(torch.int8) if self.form == "bytes" else self._arranged([weight.values])
 
     def _arranged(self, sources: list[torch.Tensor]) -> torch.Tensor:
         if self.form == "interleaved":

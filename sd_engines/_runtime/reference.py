@@ -1,6 +1,7 @@
 """PyTorch's answer to a call, which engines are checked against."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from .._base.device import require_room
 from .._base.errors import EngineError, one_line
 from .._base.precision import Precision
 from .._models.architecture import Architecture, Upsampling
@@ -46,6 +48,8 @@ def reference_dtype(device: torch.device, precision: Precision) -> torch.dtype:
 
 def library_module(model: Model, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
     """Builds diffusers' or transformers' module, which shares the tensors that need no conversion."""
+    quantised = sum(math.prod(model.weights.shapes[name]) for name in model.weights.storages)
+    require_room(device, quantised * dtype.itemsize, "dequantising the model for PyTorch")
     converted = _converted(model, device, dtype)
     try:
         return model.architecture.bridge.build_module(converted).eval().requires_grad_(False)

@@ -38,6 +38,8 @@ class Weights(Mapping[str, torch.Tensor]):
     metadata: Mapping[str, str] = field(default_factory=dict)
     storages: Mapping[str, Storage] = field(default_factory=dict)
     """The form of each quantised weight."""
+    has_scales: bool = False
+    """Whether scales were joined to their weights, so that a reader who ignores them would be wrong."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, object]) -> "Weights":

@@ -37,7 +37,8 @@ class _Layer(NamedTuple):
     dtype: torch.dtype | None
     """The type of its values, if the file names one. Some files hold fp8 as unsigned bytes."""
     storage: Storage | None
-    """None for a type that engines take only after it is dequantised."""
+    """None for a layer that engines take only after it is dequantised."""
+    group: int = 1
 
 
 def with_scales_joined(weights: Weights, subject: object) -> Weights:
@@ -60,13 +61,13 @@ def with_scales_joined(weights: Weights, subject: object) -> Weights:
         scale = weights[layer.scale].float() if layer.scale else torch.ones(())
         if not (scale.isfinite().all() and (scale >= 0).all()):
             raise damaged(subject, f"{layer.scale} is negative or not finite")
-        joined = QuantisedWeight(values, scale, layer.storage.group if layer.storage else 1)
+        joined = QuantisedWeight(values, scale, layer.group)
         return joined if layer.storage else joined.dequantised()
 
     storages = {name: each for name, each in kept.storages.items() if name not in layers}
     storages |= {name: layer.storage for name, layer in layers.items() if layer.storage}
     types = {name: str(layer.storage.precision) if layer.storage else "fp8" for name, layer in layers.items()}
-    return replace(kept.read_by(read), storages=storages, types={**kept.types, **types})
+    return replace(kept.read_by(read), storages=storages, types={**kept.types, **types}, has_scales=True)
 
 
 def _formats(weights: Weights, subject: object) -> dict[str, Mapping[str, Any]]:
@@ -131,7 +132,11 @@ def _layer(weights: Weights, name: str, settings: Mapping[str, Any], subject: ob
             remedy="Use a copy with one scale for each layer or each row. If this is one, download it again.",
         )
     if form == _INT8:
-        return _Layer(scale, None, Storage(Precision.INT8, _group(name, shape[1], settings, subject)))
+        group, is_in_floats = (
+            _group(name, shape[1], settings, subject),
+            settings.get("full_precision_matrix_mult"),
+        )
+        return _Layer(scale, None, None if is_in_floats else Storage(Precision.INT8, group), group)
     is_bytes = weights.types[weight] != "fp8"
     is_e4m3 = len(shape) == 2 and form == "float8_e4m3fn" if is_bytes else weight in weights.storages
     return _Layer(

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from sd_engines import EngineError
 from sd_engines._base.precision import Precision
 from sd_engines._base.progress import Progress
 from sd_engines._graphs.baking import write_baked
@@ -21,7 +22,7 @@ def test_a_convolution_keeps_its_scale_and_bias_at_the_ends_of_the_range(
 ):
     """320 channels go in runs of rows. Where this processor does saturate, it is never told otherwise."""
     if saturates:
-        monkeypatch.setattr("sd_engines.ort_backend._graph_file._signed_bytes_saturate", lambda: True)
+        monkeypatch.setattr("sd_engines.ort_backend._graph_file.needs_unsigned_weights", lambda: True)
     torch.manual_seed(0)
     weight, scale = torch.randint(-127, 128, (channels, 160, 3, 3)).float(), torch.rand(channels) / 1e5
     tensors = {"c.weight": weight, "c.weight_scale": scale, "c.bias": torch.randn(channels)}
@@ -40,3 +41,12 @@ def test_a_convolution_keeps_its_scale_and_bias_at_the_ends_of_the_range(
             x, weight * scale.view(-1, 1, 1, 1), tensors["c.bias"], stride, padding=1
         )
         assert all(models.error(y, expected) < 1e-5 for y in runner.run({"x": x}))
+
+
+def test_kernels_that_multiply_wrongly_are_refused(monkeypatch):
+    from sd_engines.ort_backend import _integer_kernels
+
+    assert _integer_kernels._multiplies_exactly(is_unsigned=True)
+    monkeypatch.setattr(_integer_kernels, "_multiplies_exactly", lambda _: False)
+    with pytest.raises(EngineError, match="multiplies integers wrongly"):
+        _integer_kernels.needs_unsigned_weights.__wrapped__()

@@ -23,7 +23,7 @@ from sd_engines._store.store import Store
 from tests.support import models, parts, quantised, toy
 
 STORES = Path(__file__).parents[1] / "stores"
-RELEASED = ["fc06b400", "bcccc294", "b6238d7a", "ba56ff3d", "48c0d900", "66c2f0ff", "e0dddf6c", "8fba6b4c"]
+RELEASED = ["fc06b400", "bcccc294", "b6238d7a", "ba56ff3d", "48c0d900", "66c2f0ff", "e0dddf6c", "1c4784cb"]
 """How each manifest's SHA-256 begins. A manifest has those of its other files."""
 
 

@@ -22,7 +22,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from ..._base.device import torch_memory_errors
+from ..._base.device import require_room, torch_memory_errors
 from ..._base.errors import EngineError, encodable, one_line
 from ..._models.architecture import Role
 from ..._models.dit import DiT
@@ -35,7 +35,6 @@ from ..._runtime.reference import library_module
 from ..._weights.configs import read_config
 from ..._weights.files import open_any, open_file, open_folder
 from ..._weights.lazy import Weights
-from ..._weights.quantised import QuantisedWeight
 from .source import SD3_T5, PipelineSource
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -84,7 +83,7 @@ def _from_folder(folder: Path, pipeline_type: PipelineType, dtype: torch.dtype) 
         is_needed = readers or file.parent.name in (pipeline_type.denoiser, *pipeline_type.encoders, "vae")
         if is_needed and (weights := open_folder(file.parent)) is not None:
             stored[file.parent.name] = weights
-            if any(isinstance(weights.stored(name), QuantisedWeight) for name in weights.storages):
+            if weights.has_scales:
                 raise EngineError(
                     f"{file.parent} has weights with scales, which diffusers would ignore.",
                     remedy="Give the model as a single file, with this pipeline's folder after --config.",
@@ -190,7 +189,12 @@ def _as_safetensors(file: Path, dtype: torch.dtype) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="sd-engines-", ignore_cleanup_errors=True) as folder:
         wanted = weights.only(lambda name: not name.startswith("model_ema."))
-        tensors = {name: x.to(dtype) if name in wanted.storages else x for name, x in wanted.items()}
+        quantised = {
+            name for name, kind in wanted.types.items() if wanted.has_scales and kind in ("fp8", "int8")
+        }
+        size_bytes = sum(math.prod(wanted.shapes[name]) for name in quantised) * dtype.itemsize
+        require_room(torch.device("cpu"), size_bytes, "dequantising the file for diffusers")
+        tensors = {name: x.to(dtype) if name in quantised else x for name, x in wanted.items()}
         save_file(tensors, path := Path(folder, "model.safetensors"), dict(weights.metadata) or None)
         yield path
 

@@ -19,7 +19,8 @@ from ..._models.model import Model
 from ..._runtime.backends import Runner
 from ..._runtime.binding import Binding
 from ..._store.engine import Engine
-from ..._weights.quantised import values_of
+from ..._weights.lazy import Weights
+from ..._weights.quantised import QuantisedWeight, values_of
 
 _ROW_WORDS = 1024
 _CPU_CHUNK_WORDS = 2**20
@@ -60,7 +61,7 @@ class WatchedBinding(Binding):
         if not (is_watched or self._watches_all):
             self._values = None
             names = [name for name in copied_names(self, engine, runner) if name not in self._own_names]
-            self._values = ValueWatch(lambda: map(values_of, map(weights.stored, names)))
+            self._values = ValueWatch(lambda: _values_and_scales(weights, names))
             self._watches_all = has_fingerprints
         return runner
 
@@ -88,6 +89,12 @@ def copied_names(binding: Binding, engine: Engine, runner: Runner) -> list[str]:
     weights = binding.model.weights
     uploads_all = binding.backends[engine.recipe.backend].device == "directml"
     return sorted(weights if binding.model._fingerprints or uploads_all else runner.copied(weights))
+
+
+def _values_and_scales(weights: Weights, names: Iterable[str]) -> Iterator[torch.Tensor]:
+    """A runner may have copied the scales of any quantised weight, and they are few, so all are watched."""
+    yield from map(values_of, map(weights.stored, names))
+    yield from (x.scale for x in map(weights.stored, weights.storages) if isinstance(x, QuantisedWeight))
 
 
 def any_true(flags: Iterable[torch.Tensor]) -> bool:

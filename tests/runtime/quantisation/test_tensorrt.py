@@ -23,6 +23,8 @@ from sd_engines._runtime.binding import from_its_library
 from sd_engines._runtime.export import export_for_gpu
 from sd_engines._runtime.quantisation.smoothquant import Quantiser
 from sd_engines._runtime.request import Request
+from sd_engines.ort_backend._cuda_layers import CudaLayers
+from tests.ort import operators
 from tests.support import models, parts, quantised
 from tests.support.engines import SMALL
 
@@ -31,6 +33,7 @@ pytest.importorskip("tensorrt_rtx_bindings")
 from sd_engines.trt_backend._build_log import captured
 from sd_engines.trt_backend._dynamic_layers import DynamicLayers
 from sd_engines.trt_backend._kernels import read_kernels
+from sd_engines.trt_backend._layers import TrtLayers
 from sd_engines.trt_backend._quantised_layers import QuantisedLayers
 from tests.trt import plans
 from tests.trt.test_real_builder import build
@@ -108,9 +111,9 @@ def test_fp8_needs_a_gpu_that_has_it(store):
         build(store, models.shared().state_dict(), gpu_arch=86, precision="fp8")
 
 
-def evaluated(model, precision, call):
+def evaluated(model, precision, call, layers=None):
     """ONNX's own reference runs the graph of a shared engine."""
-    layers = DynamicLayers(model.weights.shapes, precision, Precision.FP16)
+    layers = layers or DynamicLayers(model.weights.shapes, precision, Precision.FP16)
     layers.take_quantised(storages_for(model, precision))
     graph = model.architecture.write(layers, GraphSpec(Upsampling.CROP_FIRST))
     onnx.checker.check_model(graph, full_check=True)
@@ -132,7 +135,9 @@ def evaluated(model, precision, call):
         feed[port.name] = (
             x.view(torch.uint8).numpy().view(fp8) if x.dtype == torch.float8_e4m3fn else x.numpy()
         )
-    return torch.from_numpy(ReferenceEvaluator(graph).run(None, feed)[0]).float()
+    return torch.from_numpy(
+        ReferenceEvaluator(graph, new_ops=operators._OPERATORS).run(None, feed)[0]
+    ).float()
 
 
 @pytest.mark.slow
@@ -155,11 +160,12 @@ def test_a_shared_engines_graph_computes_a_quantised_transformer(form, precision
 @pytest.mark.slow
 @needs_no_driver
 @pytest.mark.parametrize(("kind", "precision"), [("unet", "int8"), ("sd3", "int8"), ("sd3", "fp8")])
-def test_the_real_builder_multiplies_in_8_bits_with_weights_as_inputs(kind, precision, store):
+def test_the_real_builder_multiplies_in_8_bits_with_weights_as_inputs(kind, precision, store, tmp_path):
     if kind == "sd3":
         model, request = random_model(replace(quantised.ARCHITECTURE, table_side=64)), {}
     else:
-        model, request = read_model(models.shallow("SD 1.x").state_dict()), {"profile": SMALL}
+        models.shallow("SD 1.x").save_pretrained(tmp_path / "unet")
+        model, request = read_model(tmp_path / "unet"), {"profile": SMALL}
     with captured() as log:
         engine = export_for_gpu(
             model, 89, store, Request.parse(store, precision=precision, **request), Progress()
@@ -175,3 +181,29 @@ def test_the_real_builder_multiplies_in_8_bits_with_weights_as_inputs(kind, prec
     ports = [port for port in Ports(graph).weights.values() if port.name in used]
     expected = sum(port.size_bytes for port in ports if port.dtype.itemsize == 1)
     assert sum(x.size_bytes for operands in products for x in operands if -1 not in x.shape) == expected > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["TensorRT", "TensorRT without fp8", "CUDA"])
+def test_a_gpus_exact_graph_takes_fp8_weights_as_they_are(kind, tmp_path):
+    module, arguments = quantised.transformer(), quantised.arguments()
+    model = read_model(quantised.save(tmp_path, module, *quantised.quantise(module, "fp8")))
+    shapes = model.weights.shapes
+    layers = CudaLayers(shapes, Precision.FP32) if kind == "CUDA" else TrtLayers(shapes, Precision.FP32, True)
+    layers.has_fp8 = kind != "TensorRT without fp8"
+    noise = evaluated(model, Precision.FP32, DenoiserCall(*arguments), layers)
+    assert models.error(noise, quantised.answer(module, *arguments)) < 1e-4
+    ports = Ports(layers.graph.finish({}, Precision.FP32)).weights
+    assert {each.sources[0] for each, port in ports.items() if port.dtype.itemsize == 1} == set(
+        model.weights.storages
+    )
+
+
+@pytest.mark.slow
+@needs_no_driver
+def test_an_fp8_model_builds_for_a_gpu_without_that_type(store, tmp_path):
+    module = quantised.transformer()
+    engine = build(
+        store, quantised.save(tmp_path, module, *quantised.quantise(module, "fp8")), 86, profile=SMALL
+    )
+    assert "for 8-bit weights" in engine.recipe.traits

@@ -1,0 +1,80 @@
+"""Picks the integer kernels that are right on this processor.
+
+The quick ones multiply unsigned activations by signed weights. An x86 processor without VNNI sums pairs of
+those products in 16 bits, which saturates. There the weights must be unsigned too, which is slower.
+"""
+
+import functools
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import helper, numpy_helper
+from packaging.version import Version
+
+from .._base.errors import EngineError
+from .._base.precision import Precision
+from .._graphs.builder import CONTRIB, QUANTISED_OPSET, GraphBuilder
+from ._channels_last_layers import INTEGER_PRODUCT, UNSIGNED_ZERO
+from ._providers import Provider
+
+_PROBE_SHAPE = (67, 256, 80)
+"""The rows, the depth and the columns, which are enough to reach every kernel's widest tiles."""
+_FIRST_TO_ADD_BYTES = Version("1.21")
+
+
+@functools.cache
+def needs_unsigned_weights() -> bool:
+    """Raises if neither kind of kernel is right, as some releases' are not on processors with AMX."""
+    for is_unsigned in (False, True):
+        if _multiplies_exactly(is_unsigned):
+            return is_unsigned
+    raise EngineError(
+        f"ONNX Runtime {onnxruntime.__version__} multiplies integers wrongly on this processor.",
+        remedy="Update ONNX Runtime, or use another precision.",
+    )
+
+
+def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Makes each integer product convert its weight first. The runtime does that only for constants."""
+    # A sum wraps around, and is quicker than flipping the sign bit.
+    flip = "Add" if Version(onnxruntime.__version__) >= _FIRST_TO_ADD_BYTES else "BitwiseXor"
+    converted, zero = (
+        onnx.ModelProto(),
+        numpy_helper.from_array(np.array(UNSIGNED_ZERO, "uint8"), "unsigned_zero"),
+    )
+    converted.CopyFrom(model)
+    converted.graph.initializer.append(zero)
+    del converted.graph.node[:]
+    for node in model.graph.node:
+        if node.op_type == INTEGER_PRODUCT:
+            activations, weight, *scales, activations_zero = node.input
+            bits, unsigned = f"{node.name}/bits", f"{node.name}/unsigned"
+            converted.graph.node.append(helper.make_node("Cast", [weight], [bits], to=onnx.TensorProto.UINT8))
+            converted.graph.node.append(helper.make_node(flip, [bits, zero.name], [unsigned]))
+            operands = [activations, unsigned, *scales, activations_zero, zero.name]
+            node = helper.make_node(INTEGER_PRODUCT, operands, node.output, node.name, domain=CONTRIB)
+        converted.graph.node.append(node)
+    return converted
+
+
+def _multiplies_exactly(is_unsigned: bool) -> bool:
+    graph, provider, (rows, depth, columns) = (
+        GraphBuilder(),
+        Provider("cpu", torch.device("cpu")),
+        _PROBE_SHAPE,
+    )
+    graph.opset = QUANTISED_OPSET
+    one, zero = graph.floats(1.0), graph.constant(UNSIGNED_ZERO, "uint8")
+    rounded = graph.op("QuantizeLinear", graph.input("x", Precision.FP32, [rows, depth]), one, zero)
+    operands = rounded, graph.input("weight", Precision.INT8, [depth, columns]), one, one, zero
+    probe = graph.finish(
+        {"y": (graph.op(INTEGER_PRODUCT, *operands, domain=CONTRIB), [rows, columns])}, Precision.FP32
+    )
+    probe = with_unsigned_weights(probe) if is_unsigned else probe
+    session = provider.open_session(probe.SerializeToString(), provider.session_options())
+    random = np.random.default_rng(0)
+    x, weight = (random.integers(-127, 128, shape) for shape in ((rows, depth), (depth, columns)))
+    (result,) = session.run(None, {"x": x.astype(np.float32), "weight": weight.astype(np.int8)})
+    return bool((result == x @ weight).all())
