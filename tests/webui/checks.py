@@ -54,7 +54,7 @@ def assert_fell_back(result, reason):
     assert reason in (result.fallback or "")
 
 
-def check_step_cache_with(webui, **patch):
+def check_step_cache_with(webui, job=job, **patch):
     """The patched engine is exact when cut into stages, and stays near its picture when it reuses steps."""
     patched, plain = (webui.reference(job(steps=4, **fields)) for fields in (patch, {}))
     staged, cached = (

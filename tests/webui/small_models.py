@@ -15,6 +15,7 @@ from pydoc import locate
 
 import open_clip
 import small_extras as extras
+import small_flux
 import small_sd3
 import torch
 import transformers
@@ -272,6 +273,16 @@ def write_sd3(path, transformer_seed):
     save(path, {name: tensor.half() for name, tensor in weights.items()})
 
 
+def write_flux(path, transformer_seed):
+    weights = {}
+    for index, (name, shape) in enumerate(small_flux.shapes().items()):
+        torch.manual_seed(index + 1000 * transformer_seed * name.startswith("model."))
+        weights[name] = random_like(name, shape)
+    weights["vae.decoder.conv_out.weight"] *= 0.6
+    save(path, {name: tensor.half() for name, tensor in weights.items()})
+    return weights
+
+
 def unet_config(model):
     return model["params"].get("unet_config") or model["params"]["network_config"]
 
@@ -332,6 +343,10 @@ def main(webui_dir, out_dir):
     for seed, name in enumerate(("sd3", "sd3-other"), start=1):
         write_sd3(out_dir / "Stable-diffusion" / f"{name}.safetensors", seed)
     save(out_dir / "Lora" / "sd3.safetensors", small_sd3.lora())
+    for seed, name in enumerate(("flux", "flux-other"), start=1):
+        weights = write_flux(out_dir / "Stable-diffusion" / f"{name}.safetensors", seed)
+    save(out_dir / "Stable-diffusion" / "flux-scaled.safetensors", small_flux.in_scaled_fp8(weights))
+    save(out_dir / "Lora" / "flux.safetensors", small_flux.lora())
 
 
 if __name__ == "__main__":

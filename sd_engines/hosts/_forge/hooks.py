@@ -1,7 +1,7 @@
 """Connects an adapter to Forge, reForge or Forge Neo.
 
 They list `sd_unet` options and never call one. A patch from a script would miss the passes that drop
-scripts, as ADetailer's do. So we wrap the `forward` of the UNet's class, the ControlNet's and the
+scripts, as ADetailer's do. So we wrap the `forward` of each denoiser's class, the ControlNet's and the
 VAE decoder's.
 """
 
@@ -24,6 +24,7 @@ from . import moves
 from .controlnet import wrap_controlnet
 from .fork import FORK, code
 from .patches import CallPatches, split
+from .transformers import wrap_transformers
 from .webui import Forge
 
 _patches: WeakKeyDictionary[Pass, CallPatches] = WeakKeyDictionary()
@@ -40,6 +41,7 @@ def _patched_in_adapter() -> Adapter:
     patch_in(adapter)
     moves.follow(adapter)
     _wrap_unet(adapter)
+    wrap_transformers(adapter)
     wrap_controlnet(adapter)
     _wrap_decoder(adapter)
     return adapter

@@ -35,7 +35,7 @@ _TENSOR_OPERATORS = frozenset(
 ) | {"__neg__", "__getitem__"}
 _NAMES_OF_TORCH = ("torch", "th", "nn", "F")
 """Extensions put objects of their own under these names, to change one function for one file."""
-_NOT_FOLLOWED = ("sd_engines", "torch", "xformers")
+_NOT_FOLLOWED = ("comfy_kitchen", "einops", "sd_engines", "torch", "xformers")
 """The functions of these packages are checked, but not the plumbing and kernels that they call."""
 _PARTS_OF_TORCH_WITH_MATHS = ("torch.nn.functional", "torch.nn.modules.")
 _BUILT_IN_MATHS = (torch._C._nn, math)

@@ -40,6 +40,7 @@ from .webui import WebUI
 MakeCall = Callable[[Any], DenoiserCall]
 """Takes the module's architecture."""
 
+NO_FAMILY = "there are no engines for this family of models"
 NO_SD3 = "engines run SD3 in AUTOMATIC1111's WebUI, and not in this one"
 _SWITCHED_OFF = 'the setting "SD Unet" switches engines off; choose Automatic for the speed modes'
 
@@ -128,7 +129,7 @@ class Adapter:
             checkpoint = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
             name = getattr(checkpoint, "name_for_extra", None) if module is webui.loaded_unet() else None
             kinds = {DECODER: WebUIDecoder, TINY_DECODER: WebUITinyDecoder, CONTROLNET: live_controlnet}
-            live = kinds.get(component, WebUIModule)(module, webui, name)
+            live = (component.live or kinds.get(component, WebUIModule))(module, webui, name)
             server = self.servers[module] = ModuleServer(live, self.store, self._on_demand())
             first_layer = dict(module.named_modules()).get(component.first_layer)
             if first_layer is not None and has_own_memory(webui.device):
@@ -155,7 +156,7 @@ class Adapter:
         """Runs the denoiser or a ControlNet on an engine. Returns None when PyTorch must run it."""
         is_denoiser = module is self.webui.loaded_unet()
         # Other UNets come by as well: the LDSR upscaler's, and one that probes SD 2 checkpoints.
-        if not is_denoiser and component_of(module) in (UNET, TRANSFORMER):
+        if not is_denoiser and component_of(module).is_denoiser:
             return None
         with self.lock:
             if (server := self._active_server(module)) is None:
@@ -283,8 +284,8 @@ class Adapter:
         was_unreported, self._step_is_unreported = self._step_is_unreported, False
         if was_unreported and dropdown.is_switched_on():
             unet = self.webui.loaded_unet()
-            if unet is None or component_of(unet) not in (UNET, TRANSFORMER):
-                self._bypass = Fallback("there are no engines for this family of models")
+            if unet is None or not component_of(unet).is_denoiser:
+                self._bypass = Fallback(NO_FAMILY)
             elif component_of(unet) is TRANSFORMER and not self.webui.runs_sd3_on_engines:
                 self._bypass = Fallback(NO_SD3)
             elif self._bypass is None:

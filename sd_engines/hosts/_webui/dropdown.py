@@ -102,7 +102,7 @@ def conditions_of_use(engine: Engine, precision: Precision) -> list[str]:
         return [SWITCHED_OFF]
     recipe, choice, conditions = engine.recipe, current_choice(precision), []
     if engine.role is Role.DENOISER and choice.engine_id != engine.id:
-        if recipe.precision.is_quantised:
+        if recipe.precision.is_quantised and recipe.precision is not precision:
             conditions.append(
                 f'To use it, set "Precision" to {recipe.precision} under a job\'s "Speed modes".'
             )

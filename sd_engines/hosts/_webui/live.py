@@ -46,8 +46,12 @@ class WebUIModule(LiveModule):
         """The precision in which the WebUI computes with the module."""
         return self._webui.precision()
 
+    def engine_precision(self, binding: Binding) -> Precision:
+        """The precision that "auto" stands for: the WebUI's own, or INT8 for a model that comes in it."""
+        return binding.default_precision if binding.default_precision.is_quantised else self.precision()
+
     def choice(self, binding: Binding) -> Choice:
-        choice = dropdown.current_choice(self.precision())._replace(**self.job_choice)
+        choice = dropdown.current_choice(self.engine_precision(binding))._replace(**self.job_choice)
         if self.component is CONTROLNET:
             return choice._replace(engine_id=None)
         return choice._replace(may_substitute=not self.job_choice)

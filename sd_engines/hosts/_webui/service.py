@@ -35,8 +35,8 @@ from ..._store.engine import Engine
 from ..._version import VERSION
 from .._server.server import ModuleServer
 from . import automatic, dropdown, step_cache
-from .adapter import NO_SD3, Adapter
-from .components import DECODER, TRANSFORMER, component_of
+from .adapter import NO_FAMILY, NO_SD3, Adapter
+from .components import DECODER, TRANSFORMER, UNET, component_of
 from .generation import generate
 from .live import WebUIModule, runtime_problem
 from .prompts import encode_prompts
@@ -122,13 +122,18 @@ class WebUIService:
         dropdown.refresh(removed_id=engine_id)
 
     def is_xl(self) -> bool:
-        return any(getattr(sd_models.model_data.sd_model, mark, False) for mark in ("is_sdxl", "is_sd3"))
+        denoiser = self._webui.loaded_unet()
+        is_transformer = denoiser is not None and component_of(denoiser) is not UNET
+        return is_transformer or bool(getattr(sd_models.model_data.sd_model, "is_sdxl", False))
 
     def selected_model(self) -> SelectedModel:
         return selected_model(self.is_xl())
 
     def conditions_of_use(self, engine: Engine) -> list[str]:
-        return dropdown.conditions_of_use(engine, self._webui.precision())
+        denoiser = self._webui.loaded_unet()
+        server = None if denoiser is None else self._adapter.servers.get(denoiser)
+        precision = _precision_of(server) if server and server.is_open else self._webui.precision()
+        return dropdown.conditions_of_use(engine, precision)
 
     def is_switched_on(self) -> bool:
         return dropdown.is_switched_on()
@@ -182,6 +187,8 @@ class WebUIService:
         with self._without_jobs_or_builds(progress):
             progress.report(0.05, "Reading the checkpoint")
             module = self._selected(role)
+            if role is not Role.VAE_DECODER and not component_of(module).is_denoiser:
+                raise EngineError(f"Nothing was exported, because {NO_FAMILY}.")
             if component_of(module) is TRANSFORMER and not self._webui.runs_sd3_on_engines:
                 raise EngineError(f"Nothing was exported, because {NO_SD3}.")
             loras, names = _activate(loras)
@@ -249,7 +256,7 @@ class WebUIService:
 
 def _precision_of(server: ModuleServer) -> Precision:
     assert isinstance(server.live, WebUIModule)
-    return server.live.precision()
+    return server.live.engine_precision(server.binding)
 
 
 def _selected_file() -> Path:

@@ -27,6 +27,8 @@ def is_new(encoded):
 
 
 def model_of(outputs):
+    if outputs[0].ndim == 3:  # tokens, of which a transformer's result has 64 channels
+        return "unet" if outputs[0].shape[2] == 64 and len(outputs) == 1 else "stage"
     if outputs[0].shape[1] > 16:
         return "controlnet" if len(outputs) > 1 else "stage"
     return "vae" if outputs[0].shape[1] == 3 else "unet"

@@ -13,6 +13,9 @@ CLIP = {"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 2, "num
 OPEN_CLIP = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 10, "num_attention_heads": 4}
 VAE = {"ch": 32, "ch_mult": [1, 1, 1, 1], "num_res_blocks": 0}
 SIZE_EMBEDDING_WIDTH = 8
+T5 = {"d_model": 32, "d_ff": 32, "num_heads": 2, "num_layers": 2}
+FLUX = {"vec_in_dim": 48, "context_in_dim": 32, "hidden_size": 256, "num_heads": 2}
+FLUX |= {"depth": 2, "depth_single_blocks": 2}
 FAMILIES = {  # class name: what to match, the width of a head
     "SD15": ({"context_dim": 48}, -1),
     "SD15_instructpix2pix": ({"context_dim": 48}, -1),
@@ -61,6 +64,14 @@ def shrink_size_embedding(module):
     module.Timestep = lambda _: original(SIZE_EMBEDDING_WIDTH)
 
 
+def shrink_flux(table):
+    from backend.nn import t5
+
+    original = t5.T5.__init__
+    t5.T5.__init__ = lambda self, config: original(self, config | T5)
+    table.Flux.unet_extra_config = FLUX
+
+
 def shrink_all():
     if "backend" in sys.modules:
         from backend.diffusion_engine import sdxl
@@ -77,6 +88,8 @@ def shrink_all():
         shrink_text_encoders()
         shrink_vae(vae)
         shrink_size_embedding(sdxl)
+        if "backend" in sys.modules:
+            shrink_flux(table)
 
 
 if "modules_forge" in sys.modules:

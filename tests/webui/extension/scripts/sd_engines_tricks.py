@@ -169,6 +169,21 @@ class ForgeTricks(Tricks):
         script_callbacks.on_cfg_denoiser(turn_once)
         return lambda: (script_callbacks.remove_callbacks_for_function(turn_once), turn())
 
+    def flux_activation(self):
+        block = unet().single_blocks[0]
+        old, block.mlp_act = block.mlp_act, torch.nn.Tanh()
+        return lambda: setattr(block, "mlp_act", old)
+
+    def flux_block(self):
+        return unet().single_blocks[1].register_forward_hook(lambda _block, _inputs, x: x.roll(1, 1)).remove
+
+    def flux_pass(self):
+        """Replaces the class's own method, as the extensions for TeaCache do."""
+        flux = type(unet())
+        old = flux.inner_forward
+        flux.inner_forward = lambda *arguments: old(*arguments) / 2
+        return lambda: setattr(flux, "inner_forward", old)
+
 
 def unet():
     patchers = getattr(shared.sd_model, "forge_objects", None)
