@@ -1,4 +1,4 @@
-"""Run by the WebUI's launcher at every start: brings the runtimes that the host lacks."""
+"""Brings the runtimes that the host lacks. A WebUI runs this at every start, and ComfyUI's Manager once."""
 
 import sys
 from pathlib import Path

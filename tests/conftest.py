@@ -5,6 +5,18 @@ from sd_engines._base.progress import Progress
 from sd_engines._store.store import Store
 
 
+class _CheckoutIsNoPackage:
+    """pytest would import the checkout's `__init__.py`, which is ComfyUI's to import."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path) if path == parent.config.rootpath else None
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(_CheckoutIsNoPackage())
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

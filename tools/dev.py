@@ -75,7 +75,9 @@ def lint() -> None:
             run(linter, ROOT / "pyproject.toml", "--no-cache", "--no-logo", cwd=tree)
         else:
             print("The layers are not checked, because import-linter needs Python 3.11.")
-        scripts = [ROOT / "install.py", *ROOT.glob("scripts/*.py"), *ROOT.glob("tools/*.py")]
+        # In the checkout, mypy would take the scripts for modules of the package that ComfyUI sees there.
+        patterns = ("install.py", "prestartup_script.py", "scripts/*.py", "tools/*.py")
+        scripts = [shutil.copy(file, tree) for pattern in patterns for file in ROOT.glob(pattern)]
         settings = ("--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache")
         run_module("mypy", *settings, "sd_engines", *scripts, cwd=tree)
 

@@ -6,5 +6,6 @@ act on that record inside the WebUI. Where there is no record there are no priva
 
 from .activation import activate, failure, preload_cuda_libraries
 from .child import python_command
+from .wheels import repair_command
 
-__all__ = ["activate", "failure", "preload_cuda_libraries", "python_command"]
+__all__ = ["activate", "failure", "preload_cuda_libraries", "python_command", "repair_command"]

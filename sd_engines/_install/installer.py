@@ -56,7 +56,7 @@ def main(arguments: Sequence[str] = ()) -> int:
     if failure:
         _print(failure)
     elif repair is not None:
-        _print("everything is installed. Start the WebUI.")
+        _print("everything is installed. Start the WebUI or ComfyUI.")
     return 1 if failure and repair is not None else 0
 
 

@@ -44,7 +44,7 @@ from .rope import grid_positions, rope_tables, video_axis_widths
 
 _BY_TOKEN = "timesteps-by-token"
 """The option for tokens that differ in their noise, as when a clean first frame conditions the others."""
-_RUN_TIMESTEPS, _IMAGE = "timesteps.by_run", "image_context"
+RUN_TIMESTEPS, IMAGE = "timesteps.by_run", "image_context"
 _TIME, _TEXT, _CLIP = (f"condition_embedder.{name}_embedder" for name in ("time", "text", "image"))
 _MODULATIONS = [f"condition_embedder.time_proj.{index}" for index in range(6)]
 """The parts of one layer. With a timestep for each token, its whole result would be too large to address."""
@@ -122,7 +122,7 @@ class Wan(LatentDiT):
         def draw_timesteps(draw: Examples, shape: CallShape) -> Tensors:
             timesteps = draw.timesteps()[:, None].repeat(1, self.limits.sizes(shape)["frames"])
             timesteps[:, 0] = 0
-            return {_RUN_TIMESTEPS: timesteps}
+            return {RUN_TIMESTEPS: timesteps}
 
         return {_BY_TOKEN: draw_timesteps}
 
@@ -208,18 +208,18 @@ class Wan(LatentDiT):
         if by_run is not None:
             if by_run.shape[1] not in (1, grid[0], tokens.shape[1]):
                 raise EngineError(f"The {by_run.shape[1]} timesteps fit neither the frames nor the tokens.")
-            call = call.with_options([_BY_TOKEN], {_RUN_TIMESTEPS: by_run})
+            call = call.with_options([_BY_TOKEN], {RUN_TIMESTEPS: by_run})
         if self.image_width:
             axes = len(latent), self.image_positions or "length", self.image_width
             if not _IMAGE_TOKENS.holds(require("The image's embedding", image, *axes).shape[1]):
                 raise EngineError(f"Engines for Wan take up to {_IMAGE_TOKENS.max} of CLIP's tokens.")
         elif image is not None:
             raise EngineError("This Wan model takes no image embedding.", remedy="Leave it out.")
-        return call if image is None else call.with_options([], {_IMAGE: image})
+        return call if image is None else call.with_options([], {IMAGE: image})
 
     def calibration_call(self, job: DenoiserCall) -> DenoiserCall:
         """Leaves the option out, so that every token has the timestep that calibration gives."""
-        return replace(job, options=(), extra={name: x for name, x in job.extra.items() if name == _IMAGE})
+        return replace(job, options=(), extra={name: x for name, x in job.extra.items() if name == IMAGE})
 
     def example(self, shape: CallShape, device: torch.device) -> DenoiserCall:
         draw = Examples(shape.unet_batch, device)
@@ -295,7 +295,7 @@ class _Writer(DiTWriter[Wan]):
         """The embedding of the timesteps, of [batch, runs, width]."""
         nn = self.nn
         if _BY_TOKEN in self.options:
-            timesteps = self.graph.input(_RUN_TIMESTEPS, Precision.FP32, ["batch", "runs"])
+            timesteps = self.graph.input(RUN_TIMESTEPS, Precision.FP32, ["batch", "runs"])
             rows: Sequence[int | Value] = [self.graph.op("Shape", timesteps)]
         else:
             timesteps, rows = self.timesteps, [0, 1]
@@ -316,7 +316,7 @@ class _Writer(DiTWriter[Wan]):
     @cached_property
     def image(self) -> Value:
         model, nn = self.model, self.nn
-        x = nn.widen(nn.input(_IMAGE, "batch", model.image_positions or "image_tokens", model.image_width))
+        x = nn.widen(nn.input(IMAGE, "batch", model.image_positions or "image_tokens", model.image_width))
         if model.image_positions:
             x = self.graph.op("Add", x, nn.widen(nn.weight(f"{_CLIP}.pos_embed")))
         hidden = self.dit.activated(
@@ -351,8 +351,8 @@ class _Bridge(Bridge[Wan]):
         return built
 
     def run_module(self, module: Any, call: DenoiserCall, dtype: torch.dtype) -> Outputs:
-        timesteps, image = call.timesteps, call.extra.get(_IMAGE)
-        if (by_run := call.extra.get(_RUN_TIMESTEPS)) is not None:
+        timesteps, image = call.timesteps, call.extra.get(IMAGE)
+        if (by_run := call.extra.get(RUN_TIMESTEPS)) is not None:
             timesteps = by_run.repeat_interleave(call.latent.shape[1] // by_run.shape[1], 1)
         if image is not None:  # The module takes the first and the last frame as two rows.
             rows = len(image) * (2 if self.model.image_positions else 1)

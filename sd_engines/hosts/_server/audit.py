@@ -153,9 +153,10 @@ def check_settings(layer: torch.nn.Module, expected: dict[str, Any]) -> None:
 
 def _check_common_settings(layer: torch.nn.Module) -> None:
     attributes = vars(layer)
-    if attributes.get("padding_mode") == "circular":
+    # ComfyUI's patch embedding has a `padding_mode` too, for latents that are not whole patches.
+    expected: dict[str, Any] = {"padding_mode": "zeros"} if "patch_size" not in attributes else {}
+    if expected and attributes.get("padding_mode") == "circular":
         raise Fallback("tiling is on in a form that engines do not reproduce")
-    expected: dict[str, Any] = {"padding_mode": "zeros"}
     if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d):
         expected["dilation"] = (1,) * len(layer.kernel_size)
     # A VAE pads by itself before it halves, and patches have no padding.

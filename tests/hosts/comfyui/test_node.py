@@ -1,0 +1,110 @@
+"""The node in a stand-in ComfyUI, loaded from the checkout's `__init__.py` as ComfyUI loads it."""
+
+import asyncio
+import sys
+
+import pytest
+import torch
+
+from sd_engines.ort_backend._runner import OrtRunner
+from tests.hosts.comfyui.standin import ComfyUI, Interrupted
+from tests.support import models
+
+ARGUMENTS = torch.randn(2, 4, 32, 32), torch.tensor([500.0, 20.0]), torch.randn(2, 77, models.CONTEXT_WIDTH)
+
+
+@pytest.fixture
+def comfyui(tmp_path, monkeypatch):
+    yield ComfyUI(tmp_path, monkeypatch)
+    for name in [x for x in sys.modules if x.startswith(("sd_engines.hosts._comfyui", "custom_node."))]:
+        del sys.modules[name]  # they hold this test's stand-in
+
+
+@pytest.fixture
+def reference():
+    return models.build()
+
+
+@pytest.fixture
+def model(comfyui, reference):
+    return comfyui.through_the_node(comfyui.load(reference))
+
+
+def status(comfyui):
+    return asyncio.run(comfyui.routes["/sd-engines/v1/status"](None))
+
+
+def assert_right(result, reference):
+    with torch.no_grad():
+        torch.testing.assert_close(result, reference(*ARGUMENTS).sample, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_it_exports_follows_a_lora_and_unloads(comfyui, model, reference, engine_runs, tmp_path, monkeypatch):
+    assert status(comfyui) == {"engines": [], "fallbacks": []}
+    assert_right(comfyui.sample(model, ARGUMENTS), reference)
+    (manifest,) = tmp_path.glob("Engines/*/manifest.json")
+    assert status(comfyui) == {"engines": [manifest.parent.name], "fallbacks": []}
+    assert len(set(comfyui.bar)) > 2
+    assert comfyui.texts[0][1].startswith("Exporting an engine")
+    assert comfyui.texts[-1][0] == "7"
+    assert "x PyTorch's speed" in comfyui.texts[-1][1]
+
+    model.patch_weight_to_device()
+    reference.conv_out.weight = torch.nn.Parameter(reference.conv_out.weight * 2)
+    engine_runs.clear()
+    assert_right(comfyui.sample(model, ARGUMENTS), reference)
+    assert len(engine_runs) == 1
+    assert "_forward" not in vars(model.model.diffusion_model)
+
+    closed = []
+    monkeypatch.setattr(OrtRunner, "close", lambda self: closed.append(self))
+    model.detach(False)  # as for a clone, which goes on with the same weights
+    assert not closed
+    model.detach(True)
+    assert closed
+
+
+@pytest.mark.parametrize(
+    ("attribute", "because"), [("weight_function", "as each layer runs"), ("_v", "pages the model's weights")]
+)
+def test_weights_that_are_not_the_layers_own(comfyui, model, reference, engine_runs, attribute, because):
+    setattr(reference.conv_in, attribute, [torch.clone])
+    assert_right(comfyui.sample(model, ARGUMENTS), reference)
+    assert not engine_runs
+    (reason,) = status(comfyui)["fallbacks"]
+    assert because in reason
+    assert comfyui.texts[-1][1] == f"The model ran on PyTorch, because {reason}."
+
+
+@pytest.mark.parametrize("option", ["multigpu_clones", "torch_compile_kwargs"])
+def test_a_workflow_that_runs_the_model_in_another_way(comfyui, model, reference, engine_runs, option):
+    assert_right(comfyui.sample(model, ARGUMENTS, {option: {}}), reference)
+    assert not engine_runs
+    (reason,) = status(comfyui)["fallbacks"]
+    assert reason.startswith("the workflow")
+
+
+def test_an_interrupt_ends_the_job_and_stores_nothing(comfyui, model, tmp_path):
+    comfyui.is_interrupted = True
+    with pytest.raises(Interrupted):
+        comfyui.sample(model, ARGUMENTS)
+    assert not list(tmp_path.glob("Engines/*/*"))
+    assert "_forward" not in vars(model.model.diffusion_model)
+
+
+@pytest.mark.parametrize(
+    ("change", "stays_paged"),
+    [
+        (lambda comfyui, model: None, False),
+        (lambda comfyui, model: setattr(comfyui, "vram", 105), True),
+        (lambda comfyui, model: setattr(model, "cached_patcher_init", None), True),
+        (lambda comfyui, model: setattr(model.model, "diffusion_model", torch.nn.Identity()), True),
+    ],
+    ids=["fits", "too large", "no way to reload", "no engines"],
+)
+def test_a_paged_model_is_loaded_whole_only_if_that_can_help(comfyui, reference, change, stays_paged):
+    model = comfyui.load(reference)
+    model.is_paged = True
+    change(comfyui, model)
+    assert comfyui.through_the_node(model).is_dynamic() == stays_paged
