@@ -10,10 +10,6 @@ from typing import NamedTuple
 from .builder import Value
 from .layers import Layers
 
-_MASK_CHANNELS = 8
-"""Fused attention kernels take heads whose width is a multiple of this."""
-_MASK_PENALTY = 10_000.0
-
 
 class Rope(NamedTuple):
     """The fp32 tables of a rotary position embedding (RoPE), of [batch, length, head_width / 2]."""
@@ -112,17 +108,14 @@ class DiTLayers:
             self.nn.project(to_v, source or x),
         )
 
-    def attention(self, query: Value, key: Value, value: Value, key_mask: Value = "") -> Value:
-        """Writes fused attention. `key_mask` is [batch, keys], with zeros for keys that no query sees."""
-        if key_mask:
-            return self._masked_attention(query, key, value, key_mask)
+    def attention(self, query: Value, key: Value, value: Value) -> Value:
         return self.nn.attention(query, key, value, self.heads, self.head_width)
 
-    def joint_attention(self, *streams: tuple[Value, Value, Value], key_mask: Value = "") -> list[Value]:
+    def joint_attention(self, *streams: tuple[Value, Value, Value]) -> list[Value]:
         """Has each stream's queries attend to the keys and values of all streams, in the order given."""
         queries, *sources = zip(*streams, strict=True)
         key, value = (self.graph.op("Concat", *each, axis=1) for each in sources)
-        return [self.attention(query, key, value, key_mask) for query in queries]
+        return [self.attention(query, key, value) for query in queries]
 
     def swiglu(self, gate: str, up: str, x: Value, divisor: int = 1) -> Value:
         """Writes the hidden tokens of a gated MLP, from the names of its two first layers."""
@@ -156,32 +149,6 @@ class DiTLayers:
     def part_rope(self, rope: Rope, length: Value) -> tuple[Rope, Rope]:
         (cos, other_cos), (sin, other_sin) = self.part(rope.cos, length), self.part(rope.sin, length)
         return rope._replace(cos=cos, sin=sin), rope._replace(cos=other_cos, sin=other_sin)
-
-    def _masked_attention(self, query: Value, key: Value, value: Value, key_mask: Value) -> Value:
-        """Puts the mask into extra channels of the keys, since the flash attention kernels take no mask.
-
-        Those channels are ones in a query, and far below zero in a masked key, whose share is then exactly 0.
-        """
-        nn, graph, wider = self.nn, self.graph, self.head_width + _MASK_CHANNELS
-
-        def number(value: float | Sequence[float]) -> Value:
-            return nn.narrow(graph.floats(value))
-
-        def padded(x: Value) -> Value:
-            return graph.op("Pad", self._by_head(x), graph.ints(0, 0, 0, 0, 0, 0, 0, _MASK_CHANNELS))
-
-        extra = number([0.0] * self.head_width + [1.0] * _MASK_CHANNELS)
-        penalty = graph.op("Mul", graph.op("Sub", key_mask, number(1.0)), number(_MASK_PENALTY))
-        # The kernel divides the scores by the root of the wider head's width.
-        query = graph.op("Mul", padded(query), number((wider / self.head_width) ** 0.5))
-        operands = (
-            graph.op("Add", query, extra),
-            graph.op("Add", padded(key), graph.op("Mul", nn.reshape(penalty, 0, 0, 1, 1), extra)),
-            padded(value),
-        )
-        query, key, value = (nn.reshape(x, 0, 0, self.heads * wider) for x in operands)
-        mixed = nn.reshape(nn.attention(query, key, value, self.heads, wider), 0, 0, self.heads, wider)
-        return self._from_heads(nn.span(mixed, 3, 0, self.head_width))
 
     def _on_rows(self, x: Value, write: Callable[[Value], Value], layer: str) -> Value:
         """Writes on one matrix, since a reshape after a GEMM keeps TensorRT from fusing the activation."""

@@ -19,6 +19,8 @@ _PARTS = {
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
 }
 _NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
+_FLUX_PROCESSORS = ("FluxAttnProcessor", "Flux2AttnProcessor")
+"""These read the fused layers whenever their attention says that it has them."""
 
 
 def recognise_fused_projections(module: torch.nn.Module) -> Reproduced:
@@ -56,6 +58,8 @@ def _layers_read_by(attention: Any) -> tuple[str, ...]:
     is_joint = "add_q_proj" in attention._modules
     if is_from_diffusers(processor, "FusedAttnProcessor2_0") and not is_joint:
         return ("to_kv",) if attention.is_cross_attention else ("to_qkv",)
+    if is_from_diffusers(processor, *_FLUX_PROCESSORS) and attention.fused_projections:
+        return ("to_qkv", "to_added_qkv") if is_joint else ("to_qkv",)
     # The fused processor skips the norms that SD3.5 has on its queries and keys.
     if is_from_diffusers(processor, "FusedJointAttnProcessor2_0") and attention._modules.keys().isdisjoint(
         _NORMS

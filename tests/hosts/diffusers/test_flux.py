@@ -7,7 +7,8 @@ from peft import LoraConfig
 
 from tests.hosts.diffusers import small
 from tests.hosts.diffusers.small import distance, draw
-from tests.support import parts
+from tests.models.families.cases import CASES, alone, results
+from tests.support import models, parts
 from tests.support.layers import LayersRun
 
 pytestmark = pytest.mark.slow
@@ -53,8 +54,8 @@ def test_only_what_has_no_engines_stays_on_pytorch(name, accelerate, warned):
     draw(accelerate(pipe), **options)
     with LayersRun() as layers:
         assert distance(draw(pipe, **options), expected) < 0.1
-    models = {key: x for key, x in pipe.components.items() if isinstance(x, torch.nn.Module)}
-    on_pytorch = {key for key, x in models.items() if any("quant_conv" not in each for each in layers.of(x))}
+    modules = {key: x for key, x in pipe.components.items() if isinstance(x, torch.nn.Module)}
+    on_pytorch = {key for key, x in modules.items() if any("quant_conv" not in each for each in layers.of(x))}
     assert on_pytorch == {"controlnet": {"controlnet"}, "klein": {"text_encoder"}}.get(name, set())
     assert [message.split()[4] for message in warned()] == list(on_pytorch)
 
@@ -92,3 +93,15 @@ def test_the_step_cache_counts_from_where_image_to_image_begins(accelerate, reus
     pipe = accelerate(small.flux(diffusers.FluxImg2ImgPipeline), step_cache={"every": 2, "first": 1})
     draw(pipe, **SIZE, image=small.picture(80, 48), strength=0.5, num_inference_steps=16)
     assert reused == [(step, bool(step % 2)) for step in range(8)]
+
+
+@pytest.mark.parametrize("build", [parts.flux, parts.flux2])
+def test_fused_projections_alone_count(build, accelerate, warned):
+    model, case = build(), CASES["flux dev"]
+    model.fuse_qkv_projections()
+    model.requires_grad_(False)
+    model.transformer_blocks[0].attn.to_added_qkv.weight *= 3
+    expected = results(case, model)
+    pipe = accelerate(alone(model))
+    assert max(map(models.error, results(case, pipe.model), expected)) < 1e-4
+    assert warned() == []

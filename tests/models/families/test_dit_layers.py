@@ -4,12 +4,10 @@ import onnxruntime
 import pytest
 import torch
 from diffusers.models.embeddings import apply_rotary_emb
-from torch.nn import functional
 
 from sd_engines._base.precision import Precision
 from sd_engines._base.presets import BUILT_IN
 from sd_engines._base.profiles import CallShape
-from sd_engines._graphs.dit import DiTLayers
 from sd_engines._graphs.layers import Layers
 from sd_engines._models.flux import Flux
 from sd_engines.ort_backend._layers import FusedLayers
@@ -31,18 +29,6 @@ def computed(nn, write, **tensors):
 
 def by_head(x):
     return x.unflatten(2, (HEADS, HEAD_WIDTH)).transpose(1, 2)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_masked_keys_have_no_share(kind):
-    torch.manual_seed(0)
-    nn, query, (key, value) = KINDS[kind](), torch.randn(2, 5, WIDTH), 4 * torch.randn(2, 2, 7, WIDTH)
-    mask = torch.arange(7) < torch.tensor([[7], [2]])
-    expected = functional.scaled_dot_product_attention(
-        *map(by_head, (query, key, value)), mask[:, None, None]
-    )
-    found = computed(nn, DiTLayers(nn, HEADS, HEAD_WIDTH).attention, q=query, k=key, v=value, m=mask.float())
-    torch.testing.assert_close(by_head(found), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", KINDS)
