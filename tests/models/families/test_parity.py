@@ -127,6 +127,21 @@ def test_activations_beyond_fp16_come_out_right_in_fp16(case, store, monkeypatch
     assert compare(case, store, precision="fp16") < 1e-2
 
 
+def test_fluxs_residual_stream_may_grow_beyond_fp16(store, monkeypatch):
+    def loud():
+        model = parts.flux()
+        for block in model.single_transformer_blocks:
+            block.norm.linear.bias[-model.inner_dim :] = 6e4  # the gates
+        return model
+
+    case, peaks, model = Case("Flux.1", loud, CASES["flux dev"].calls), [], loud()
+    model.norm_out.register_forward_pre_hook(lambda _layer, inputs: peaks.append(inputs[0].abs().max()))
+    results(case, model)
+    assert max(peaks) > torch.finfo(torch.half).max
+    ort_cuda.install(monkeypatch)
+    assert compare(case, store, precision="fp16") < 1e-2
+
+
 def test_a_wide_decoder_matches_on_winograds_convolution(store):
     case = Case("VAE decoder", lambda: parts.vae(block_out_channels=(16, 16, 128, 128)), decoder_calls)
     assert compare(case, store) < 1e-4
