@@ -17,6 +17,7 @@ _PARTS = {
     "to_qkv": ("to_q", "to_k", "to_v"),
     "to_kv": ("to_k", "to_v"),
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
 }
 _NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
 _FLUX_PROCESSORS = ("FluxAttnProcessor", "Flux2AttnProcessor")
@@ -65,4 +66,7 @@ def _layers_read_by(attention: Any) -> tuple[str, ...]:
         _NORMS
     ):
         return "to_qkv", "to_added_qkv"
+    # These read every fused layer that their attention has, once that says so.
+    if is_from_diffusers(processor, "FluxAttnProcessor", "WanAttnProcessor") and attention.fused_projections:
+        return tuple(name for name in _PARTS if name in attention._modules)
     return ()

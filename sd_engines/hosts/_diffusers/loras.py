@@ -71,7 +71,13 @@ def effective_tensors(module: torch.nn.Module, scale: float) -> dict[str, torch.
     if active:
         size_bytes = sum(tensors[name].nbytes for name in active)
         require_room(tensors[next(iter(active))].device, size_bytes, "merging LoRAs, unless they are fused,")
-    return tensors | {name: _merged(layer, tensors[name], scale) for name, layer in active.items()}
+    for name, layer in active.items():
+        tensors[name] = _merged(layer, tensors[name], scale)
+        if biased := [x for x in _adapters_of(layer) if layer.lora_B[x].bias is not None]:
+            base = tensors[bias := f"{name.removesuffix('weight')}bias"]
+            added = sum(layer.lora_B[x].bias.float() * (layer.scaling[x] * scale) for x in biased)
+            tensors[bias] = (base.float() + added).to(base.dtype)
+    return tensors
 
 
 @contextlib.contextmanager
@@ -96,7 +102,8 @@ def _adapters_of(layer: Any) -> list[str]:
     adapters = [name for name in layer.active_adapters if name in layer.lora_A]
     for name in adapters:
         is_a_variant = name in getattr(layer, "lora_variant", ()) and not layer.use_dora[name]
-        if is_a_variant or layer.lora_B[name].bias is not None:
+        takes_a_bias = layer.get_base_layer().bias is not None and not layer.use_dora[name]
+        if is_a_variant or (layer.lora_B[name].bias is not None and not takes_a_bias):
             raise EngineError(
                 f"The adapter {name!r} is no plain LoRA or DoRA.", remedy="Call fuse_lora() first."
             )

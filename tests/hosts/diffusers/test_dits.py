@@ -7,7 +7,7 @@ from peft import LoraConfig
 
 from tests.hosts.diffusers import small
 from tests.hosts.diffusers.small import distance, draw
-from tests.models.families.cases import alone
+from tests.models.families.cases import CASES, alone, results
 from tests.support import dits, models
 from tests.support.layers import LayersRun
 
@@ -55,7 +55,10 @@ def test_one_engine_runs_the_denoiser_and_its_loras(name, accelerate, store, war
     assert all("there are no engines for a" in message for message in warned())
     for model in (*denoisers(pipe), *denoisers(twin)):
         torch.manual_seed(2)
-        model.add_adapter(LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+        # Wan's LoRAs for few steps also change the biases.
+        model.add_adapter(
+            LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, lora_bias="wan" in name)
+        )
     with LayersRun() as layers:
         found = draw(pipe, **options)
     assert not any(map(layers.of, denoisers(pipe)))
@@ -94,6 +97,20 @@ def test_changed_rope_tables_reach_the_engine(accelerate):
         found = draw(pipe, **VIDEO)
     assert not layers.of(pipe.transformer)
     assert distance(found, draw(twin, **VIDEO)) < 0.01 < 0.1 < distance(found, plain)
+
+
+@pytest.mark.parametrize("name", ["wan with clip", "flux dev"])
+def test_fused_projections_are_the_ones_that_count(name, accelerate):
+    model = CASES[name].build()
+    model.fuse_qkv_projections()
+    for path, weight in model.requires_grad_(False).named_parameters():
+        weight *= -1 if "kv.weight" in path else 1
+    expected = results(CASES[name], model)
+    pipe = accelerate(alone(model))
+    results(CASES[name], pipe.model)
+    with LayersRun() as layers:
+        assert max(map(models.error, results(CASES[name], model), expected)) < 1e-4
+    assert not layers.of(model)
 
 
 def other_theta(model):
