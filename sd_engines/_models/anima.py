@@ -26,7 +26,7 @@ from .bridge import Bridge, Translation, on_meta_device, with_weights
 from .call import Examples, Outputs, require
 from .denoiser import PREFIXES, DenoiserCall
 from .dit import DiTWriter, LayerMap, Streams, TokenLimits, count_blocks, reading_shapes, renamed_layers
-from .family import Family
+from .family import Family, PipelineType
 from .latent_dit import (
     LAST_TIMESTEP,
     PATCH,
@@ -43,10 +43,11 @@ from .model import Model
 from .rope import grid_positions, rope_tables, video_axis_widths
 
 _LIBRARY_QK_EPS = 1e-5
-"""diffusers differs here from the original code."""
+"""diffusers differs here from the original code. Files get its value, to share engines with its folders."""
 _BRANCHES = {"norm1": "self_attn", "norm2": "cross_attn", "norm3": "mlp"}
 """Each branch's modulation, and the branch's original name."""
-_NOT_OF_THE_DENOISER = ("llm_adapter.", "pos_embedder.", "accum_")
+TEXT_ADAPTER = "llm_adapter."
+_NOT_OF_THE_DENOISER = (TEXT_ADAPTER, "pos_embedder.", "accum_")
 _REPRODUCED: dict[str, tuple[object, ...]] = {
     "extra_pos_embed_type": (None,),
     "img_context_dim_in": (None, 0),
@@ -209,12 +210,13 @@ class _Writer(DiTWriter[Anima]):
 
 class _Bridge(Bridge[Anima]):
     def build_module(self, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:
-        """The module takes the padding mask as a channel of the latent, which needs no torchvision."""
-        from diffusers import CosmosTransformer3DModel
+        """diffusers resizes a padding mask with torchvision. Without that, the mask is a latent channel."""
+        from diffusers.models.transformers import transformer_cosmos as cosmos
 
         model = self.model
+        takes_mask = hasattr(cosmos, "transforms") and model.in_channels > model.out_channels
         config = {
-            "in_channels": model.in_channels // PIXELS_PER_PATCH,
+            "in_channels": model.in_channels // PIXELS_PER_PATCH - takes_mask,
             "out_channels": model.out_channels // PIXELS_PER_PATCH,
             "num_attention_heads": model.heads,
             "attention_head_dim": model.head_width,
@@ -224,10 +226,10 @@ class _Bridge(Bridge[Anima]):
             "adaln_lora_dim": model.modulation_rank,
             "max_size": (1, 2048, 2048),
             "rope_scale": model.rope_scales,
-            "concat_padding_mask": False,
+            "concat_padding_mask": takes_mask,
             "extra_pos_embed_type": None,
         }
-        module: torch.nn.Module = on_meta_device(lambda: CosmosTransformer3DModel(**config))
+        module: torch.nn.Module = on_meta_device(lambda: cosmos.CosmosTransformer3DModel(**config))
         for name, layer in module.named_modules():
             if name.endswith(IMAGE_LAYERS[3:]):
                 vars(layer)["eps"] = model.qk_eps
@@ -239,8 +241,9 @@ class _Bridge(Bridge[Anima]):
         if not module.config.concat_padding_mask:
             return [patches_of(module(latent, sigmas, context).sample)]
         # The module takes one mask for the whole batch.
-        rows = zip(*(x.split(1) for x in (latent, sigmas, context)), strict=True)
-        results = [module(x[:, :-1], *rest, padding_mask=x[:, -1]).sample for x, *rest in rows]
+        batch = len(latent) if (latent[:, -1] == latent[:1, -1]).all() else 1
+        pieces = zip(*(x.split(batch) for x in (latent, sigmas, context)), strict=True)
+        results = [module(x[:, :-1], *rest, padding_mask=x[:1, -1]).sample for x, *rest in pieces]
         return [patches_of(torch.cat(results))]
 
     def translate(
@@ -324,7 +327,22 @@ FAMILIES = (
         Role.DENOISER,
         read,
         layouts={"anima": Anima(), "anima-short": Anima(depth=6)},
-        read_single_file=lambda weights, _path, _like: read_checkpoint(weights),
+        read_single_file=lambda weights, _path, _like: read_checkpoint(
+            weights, Anima(qk_eps=_LIBRARY_QK_EPS)
+        ),
         rescales_timestep=True,
+        pipeline_types=[
+            PipelineType(
+                "Anima",
+                ("AnimaModularPipeline",),
+                "blocks.0.adaln_modulation_self_attn.",
+                {"text_encoder": "text_encoders.qwen3_06b.", "text_conditioner": "text_conditioner."},
+                denoiser="transformer",
+                multiple_px=16,
+                is_xl=True,
+                overflows_fp16=True,  # Its engine does not, but diffusers keeps no residual stream in fp32.
+                packages={"torchvision": "anima"},
+            )
+        ],
     ),
 )

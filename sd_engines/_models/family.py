@@ -23,7 +23,7 @@ class PipelineType:
     title: str
     pipelines: tuple[str, ...]
     """diffusers' classes: the one that starts from text, the one that starts from an image, then others
-    whose models fit those two."""
+    whose models fit those two. A type with one class starts from no image."""
     mark: str
     """Part of a tensor's name in a single file of this type, and in none of a type registered earlier."""
     encoders: Mapping[str, str]
@@ -35,6 +35,13 @@ class PipelineType:
     """Whether the pipeline takes the presets' sizes for images of 1024 pixels."""
     overflows_fp16: bool = False
     """Whether the pipeline's modules are loaded in bf16 on a GPU, unless the user names a precision."""
+    frame_step: int = 8
+    """A video has 1 frame more than a multiple of this."""
+    fps: int = 25
+    flag: str | None = None
+    """An entry of the pipeline's index that is true for this type, and tells it from earlier ones."""
+    packages: Mapping[str, str] = field(default_factory=dict)
+    """Each package that diffusers needs for the pipeline and does not install, with our extra that has it."""
 
     @property
     def suffix(self) -> str:

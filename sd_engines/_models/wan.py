@@ -445,6 +445,20 @@ def read_checkpoint(weights: Weights, usual: Wan | None = None) -> Model | None:
 
 
 _SMALL = Wan(heads=12, depth=30, mlp_width=8960)
+_MEDIUM = Wan(heads=24, depth=30, mlp_width=14_336, in_channels=192, out_channels=192)
+_FROM_IMAGE = "WanImageToVideoPipeline"
+_FROM_TEXT = PipelineType(
+    "Wan",
+    ("WanPipeline",),
+    "head.modulation",
+    {"text_encoder": "text_encoders.umt5xxl."},
+    denoiser="transformer",
+    multiple_px=16,
+    is_video=True,
+    overflows_fp16=True,
+    frame_step=_STEP_FRAMES,
+    fps=16,
+)
 
 FAMILIES = (
     Family(
@@ -454,9 +468,7 @@ FAMILIES = (
         layouts={
             "wan-1.3b": _SMALL,
             "wan-1.3b-short": replace(_SMALL, depth=6),
-            "wan-5b": (
-                _MEDIUM := Wan(heads=24, depth=30, mlp_width=14_336, in_channels=192, out_channels=192)
-            ),
+            "wan-5b": _MEDIUM,
             "wan-5b-short": replace(_MEDIUM, depth=3),
             "wan-14b": Wan(),
             "wan-14b-short": Wan(depth=1),
@@ -464,15 +476,23 @@ FAMILIES = (
         read_single_file=lambda weights, _path, _like: read_checkpoint(weights),
         read_prompt=lambda _pipe, encoded: Conditioning(encoded[0]),
         pipeline_types=[
-            PipelineType(
-                "Wan",
-                ("WanPipeline", "WanImageToVideoPipeline", "WanVideoToVideoPipeline"),
-                "head.modulation",
-                {"text_encoder": "text_encoders.umt5xxl."},
-                denoiser="transformer",
-                multiple_px=16,
-                is_video=True,
-            )
+            _FROM_TEXT,
+            replace(
+                _FROM_TEXT,
+                title="Wan for image to video",
+                pipelines=(_FROM_IMAGE, _FROM_IMAGE),
+                encoders={**_FROM_TEXT.encoders, "image_encoder": "clip_vision."},
+                packages={"ftfy": "video"},
+            ),
+            replace(
+                _FROM_TEXT,
+                title="Wan 2.2 5B",
+                pipelines=("WanPipeline", _FROM_IMAGE),
+                flag="expand_timesteps",
+                multiple_px=32,
+                fps=24,
+                packages={"ftfy": "video"},
+            ),
         ],
     ),
 )

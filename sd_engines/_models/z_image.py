@@ -5,7 +5,7 @@ attended to like any other. Each goes through refiner blocks of its own, and the
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -109,6 +109,10 @@ class ZImage(LatentDiT):
     def blocks(self) -> Sequence[str]:
         refiners = itertools.product(("context_refiner", "noise_refiner"), range(self.refiner_depth))
         return [*(f"{name}.{i}" for name, i in refiners), *(f"layers.{i}" for i in range(self.depth))]
+
+    def gpu_precision(self, offered: Collection[Precision]) -> Precision:
+        """Without bf16, the graph's own scaling in fp16 is preferred to a copy of the weights in fp32."""
+        return Precision.BF16 if Precision.BF16 in offered else Precision.FP16
 
     def tensor_shapes(self) -> TensorShapes:
         width, time_width = self.width, min(self.width, parts.TIME_WIDTH)
@@ -392,6 +396,7 @@ FAMILIES = (
                 denoiser="transformer",
                 multiple_px=16,
                 is_xl=True,
+                overflows_fp16=True,
             )
         ],
     ),

@@ -200,7 +200,7 @@ def _add_image_flags(parser: argparse.ArgumentParser) -> None:
     add("--image", metavar="FILE", help="an image to start from, or a video's first frame")
     add("--strength", type=float, metavar="SHARE", help="how far to leave --image, up to 1 (default: 0.75)")
     add("--frames", type=_count, metavar="N", help="of a video (default: 49)")
-    add("--fps", type=_count, metavar="N", help="a video's frames per second (default: 25)")
+    add("--fps", type=_count, metavar="N", help="a video's frames per second (default: the model's)")
     add("--out", default=".", metavar="PATH", help="a folder, or a new .png or .mp4 file (default: here)")
     add("--compare", action="store_true", help="also run on PyTorch; print the speed-up and the difference")
 

@@ -5,6 +5,7 @@ diffusers fills a missing tensor with random values, so our own readers check th
 
 import codecs
 import contextlib
+import inspect
 import json
 import logging
 import math
@@ -12,7 +13,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from safetensors.torch import save_file
 
 from ..._base.device import require_room, torch_memory_errors
 from ..._base.errors import EngineError, encodable, one_line
+from ..._models.anima import TEXT_ADAPTER
 from ..._models.architecture import Role
 from ..._models.dit import DiT
 from ..._models.family import PipelineType
@@ -35,7 +37,8 @@ from ..._runtime.reference import library_module
 from ..._weights.configs import read_config
 from ..._weights.files import open_any, open_file, open_folder
 from ..._weights.lazy import Weights
-from .source import SD3_T5, PipelineSource
+from .modular import AnimaPipeline, pipeline_class
+from .source import SD3_T5, PipelineSource, read_index
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NEVER_LOADED = (".bin", ".ckpt", ".msgpack", ".onnx", ".onnx_data")
@@ -46,6 +49,8 @@ def silence_library_advice() -> None:
     warnings.simplefilter("ignore", FutureWarning)
     logging.getLogger("transformers.utils.import_utils").setLevel(logging.ERROR)
     logging.getLogger("diffusers.models.modeling_utils").addFilter(_is_not_about_an_empty_list)
+    for name in ("modular_pipelines", "guiders"):  # which log a traceback even for a cancelled job
+        logging.getLogger(f"diffusers.{name}").setLevel(logging.CRITICAL)
 
 
 def _is_not_about_an_empty_list(record: logging.LogRecord) -> bool:
@@ -92,13 +97,7 @@ def _from_folder(folder: Path, pipeline_type: PipelineType, dtype: torch.dtype) 
                 with _only_misfits(file.parent):
                     reader.read(reader.among(weights), config)
     with _with_utf8_configs(folder) as readable:
-        pipe = getattr(diffusers, pipeline_type.pipelines[0]).from_pretrained(
-            readable,
-            torch_dtype=dtype,
-            use_safetensors=True,
-            variant=_only_variant(folder / pipeline_type.denoiser),
-            low_cpu_mem_usage=diffusers.utils.is_accelerate_available(),
-        )
+        pipe = _from_pretrained(readable, pipeline_type, dtype, {})
     for name in (pipeline_type.denoiser, *pipeline_type.encoders, "vae"):
         if name in stored and getattr(pipe, name) is not None:
             _require_enough_values(stored[name], pipe, name, folder)
@@ -127,26 +126,55 @@ def _from_file(source: PipelineSource, dtype: torch.dtype) -> Any:
                 )
             else:
                 given[name] = _load_component(config, name, dtype)
-        pipeline_class = getattr(diffusers, source.type.pipelines[0])
         if model and isinstance(model.architecture, DiT):  # diffusers reads only some of these files' forms
             in_memory = replace(model, weights=model.weights.in_memory())  # since LoRAs are merged in place
             given[source.type.denoiser] = library_module(in_memory, torch.device("cpu"), dtype)
         if config and given.keys() >= {*stored, source.type.denoiser}:
-            pipe = pipeline_class.from_pretrained(config, torch_dtype=dtype, use_safetensors=True, **given)
+            pipe = _from_pretrained(config, source.type, dtype, given)
         else:
             with _as_safetensors(file, dtype) as path:
-                pipe = pipeline_class.from_single_file(str(path), config=config, torch_dtype=dtype, **given)
+                pipe = pipeline_class(source.type.pipelines[0]).from_single_file(
+                    str(path), config=config, torch_dtype=dtype, **given
+                )
     for name in stored.keys() - given.keys():
         _require_enough_values(stored[name], pipe, name, file)
+    if isinstance(pipe, AnimaPipeline):
+        _load_text_adapter(pipe.components["text_conditioner"], open_any(file))
     if overrides:
         pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, **overrides)
     return pipe
 
 
+def _from_pretrained(
+    folder: str, pipeline_type: PipelineType, dtype: torch.dtype, given: Mapping[str, object]
+) -> Any:
+    """Loads the components that are not `given`, from the folder alone, wherever a modular index points."""
+    if (kind := pipeline_class(pipeline_type.pipelines[0])) is AnimaPipeline:
+        lacking = inspect.signature(kind).parameters.keys() - given.keys()
+        return kind(**given, **{name: _load_component(folder, name, dtype) for name in lacking})
+    return kind.from_pretrained(
+        folder,
+        torch_dtype=dtype,
+        use_safetensors=True,
+        variant=None if given else _only_variant(Path(folder, pipeline_type.denoiser)),
+        low_cpu_mem_usage=diffusers.utils.is_accelerate_available(),
+        **given,
+    )
+
+
+def _load_text_adapter(module: torch.nn.Module, weights: Weights) -> None:
+    """Anima's files hold this among the denoiser's tensors, and fine-tunes train it."""
+    if names := {name.partition(TEXT_ADAPTER)[2]: name for name in weights if TEXT_ADAPTER in name}:
+        module.load_state_dict(dict(weights.renamed(names)))
+
+
 def _load_component(folder: str, name: str, dtype: torch.dtype) -> object:
-    library, class_name = diffusers.DiffusionPipeline.load_config(folder)[name]
+    library, class_name = read_index(Path(folder))[name][:2]
+    kind = getattr(diffusers if library == "diffusers" else transformers, class_name)
+    if not issubclass(kind, torch.nn.Module):
+        return kind.from_pretrained(folder, subfolder=name)
     variant = _only_variant(Path(folder, name))
-    return getattr(diffusers if library == "diffusers" else transformers, class_name).from_pretrained(
+    return kind.from_pretrained(
         folder, subfolder=name, torch_dtype=dtype, use_safetensors=True, variant=variant
     )
 

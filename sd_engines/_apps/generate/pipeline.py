@@ -69,6 +69,8 @@ class PipelineOptions:
         parse_schedule(step_cache)
         if source.type.is_video:
             require_extra("video", "av", "Writing MP4")
+        for package, extra in source.type.packages.items():
+            require_extra(extra, package, f"diffusers' pipeline for {source.type.title}")
         if chosen is None and source.type.is_video and Precision.BF16 in offered:
             chosen = Precision.BF16  # LTX-Video was trained in it, and T5 overflows fp16
         (engines := Store(store)).entries()  # a pipeline would go on without a store that it cannot read

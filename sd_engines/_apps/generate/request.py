@@ -21,8 +21,7 @@ _MAX_SEED = 2**53  # above it, JSON's readers and a page's number box round
 _MAX_STEPS = 999
 _MAX_PX = 8192
 _MAX_FPS = 240
-_FRAMES, _FPS, _STRENGTH = 49, 25, 0.75
-_FRAME_STEP = 8
+_FRAMES, _STRENGTH = 49, 0.75
 
 
 @dataclass(frozen=True)
@@ -114,8 +113,12 @@ class GenerationRequest:
             )
         if self.strength is not None and (self.image is None or pipeline_type.is_video):
             raise EngineError("--strength goes with --image, for an image.", remedy="Leave it out.")
-        from_text, from_image = pipeline_type.pipelines[:2]
-        if self.strength is not None and not _takes(from_image, "strength"):
+        from_text, *others = pipeline_type.pipelines
+        if self.image and not others:
+            raise EngineError(f"{pipeline_type.title} starts from no image.", remedy="Leave out --image.")
+        if not self.image and pipeline_type.is_video and _takes(from_text, "image"):
+            raise EngineError(f"{pipeline_type.title} needs a first frame.", remedy="Give one with --image.")
+        if self.strength is not None and not _takes(others[0], "strength"):
             raise EngineError(
                 f"{pipeline_type.title} takes the image as a reference, which has no strength.",
                 remedy="Leave out --strength.",
@@ -129,12 +132,13 @@ class GenerationRequest:
             raise EngineError(
                 f"{pipeline_type.title} makes no video.", remedy="Leave out --frames and --fps."
             )
-        if self.frames is not None and (self.frames < 1 or self.frames % _FRAME_STEP != 1):
-            below = max(1, self.frames - (self.frames - 1) % _FRAME_STEP)
+        step = pipeline_type.frame_step
+        if self.frames is not None and (self.frames < 1 or self.frames % step != 1):
+            below = max(1, self.frames - (self.frames - 1) % step)
             raise EngineError(
                 f"{pipeline_type.title} cannot make {self.frames} frames, only 1 more than a multiple of "
-                f"{_FRAME_STEP}.",
-                remedy=f"Use {below} or {below + _FRAME_STEP}.",
+                f"{step}.",
+                remedy=f"Use {below} or {below + step}.",
             )
 
 
@@ -144,13 +148,23 @@ def default_params(source: PipelineSource, pipe: Any) -> GenerationParams:
     steps, guidance = defaults["num_inference_steps"], float(defaults["guidance_scale"])
     if source.type.is_video:
         return GenerationParams(
-            "", "", defaults["width"], defaults["height"], steps, guidance, 0, None, None, _FRAMES, _FPS
+            "",
+            "",
+            defaults["width"],
+            defaults["height"],
+            steps,
+            guidance,
+            0,
+            None,
+            None,
+            _FRAMES,
+            source.type.fps,
         )
     prompt = ""
     if source.is_built_in:
         prompt, steps, guidance = builtin_model.SCENES[0].prompt, builtin_model.STEPS, builtin_model.GUIDANCE
     own_size = getattr(pipe, source.type.denoiser).config.get("sample_size")
-    cells = own_size or getattr(pipe, "default_sample_size", None) or 64
+    cells = own_size or getattr(pipe, "default_sample_size", None) or (128 if source.type.is_xl else 64)
     height, width = (
         side * pipe.vae_scale_factor for side in ([cells] * 2 if isinstance(cells, int) else cells)
     )
@@ -178,12 +192,10 @@ def _size_for(image: Image.Image | None, defaults: GenerationParams, multiple_px
     return width, height
 
 
-def _takes(pipeline_class: str, argument: str) -> bool:
-    import diffusers
+def _takes(class_name: str, argument: str) -> bool:
+    from .modular import pipeline_class  # which imports diffusers
 
-    if not hasattr(diffusers, pipeline_class):
-        raise EngineError(f"This release of diffusers has no {pipeline_class}.", remedy="Update diffusers.")
-    return argument in inspect.signature(getattr(diffusers, pipeline_class).__call__).parameters
+    return argument in inspect.signature(pipeline_class(class_name).__call__).parameters
 
 
 def _or_default(value: _T | None, otherwise: _T) -> _T:

@@ -11,7 +11,7 @@ from ..._models.family import PipelineType
 from ..._models.loading.checkpoints import refuse_other_files
 from ..._models.loading.location import CONFIG, ModelLocation
 from ..._models.registry import PIPELINE_TITLES, PIPELINE_TYPES
-from ..._weights.configs import read_config
+from ..._weights.configs import Config, read_config
 from ..._weights.files import open_any
 from ..._weights.lazy import Weights
 from .. import builtin_model
@@ -20,8 +20,8 @@ _log = logging.getLogger(__name__)
 
 SD3_T5 = "text_encoder_3"
 
-_INDEX = "model_index.json"
-_SMALL_FILES = ("*/*config.json", "tokenizer*/*")
+_INDEXES = ("model_index.json", "modular_model_index.json")
+_SMALL_FILES = ("*/*config.json", "*tokenizer*/*")
 _VAE_PREFIXES = ("first_stage_model.", "vae.")
 _LIBRARIES = (None, "diffusers", "transformers", "stable_diffusion")
 """The libraries that a pipeline's components may come from. The last is diffusers' safety checker."""
@@ -57,6 +57,11 @@ class PipelineSource:
                 f"{location} is {pipeline_type.title}, and --config {config} is {other.title}.",
                 remedy="Give a pipeline of the file's family.",
             )
+        if _is_loaded(read_index(pipeline.path).get("transformer_2")):
+            raise EngineError(
+                f"--config {config} has two experts, and {location} can be only one of them.",
+                remedy="Give the pipeline's folder or hub name in place of the file.",
+            )
         skips_t5 = pipeline.repository is not None and "@" not in config
         return cls(location.name, other, pipeline, location.path, skips_t5)
 
@@ -89,7 +94,7 @@ class PipelineSource:
             lacking = [name for name, weights in self.components_in_file().items() if not weights]
             names = [name for name in lacking if not (name == SD3_T5 and self.skips_t5)]
         else:
-            index = read_config(self.path / _INDEX)
+            index = read_index(self.path)
             names = [
                 x.parent.name for x in self.path.glob(f"*/{CONFIG}") if _is_loaded(index.get(x.parent.name))
             ]
@@ -102,9 +107,14 @@ def warn_of_unknown_prompts(source: PipelineSource, prompts: Iterable[str | None
         _log.warning('The built-in model knows only prompts like "%s". For others, name a MODEL.', known[0])
 
 
+def read_index(folder: Path) -> Config:
+    """Reads the list of a pipeline's components. Each entry starts with the library and the class."""
+    return read_config(next(file for name in _INDEXES if (file := folder / name).exists()))
+
+
 def _is_loaded(entry: object) -> bool:
     """Whether an entry of model_index.json names a component's class, and not [null, null]."""
-    return isinstance(entry, list) and any(entry)
+    return isinstance(entry, list) and any(entry[:2])
 
 
 def _locate(text: str) -> ModelLocation:
@@ -122,7 +132,7 @@ def _type_of_file(file: Path) -> PipelineType:
     weights = open_any(file)
     for pipeline_type in reversed(PIPELINE_TYPES):
         if any(pipeline_type.mark in name for name in weights):
-            return pipeline_type
+            return next(each for each in PIPELINE_TYPES if each.mark == pipeline_type.mark)
     refuse_other_files(weights, str(file))
     raise EngineError(
         f"{file} is no checkpoint of {PIPELINE_TITLES}.",
@@ -132,12 +142,12 @@ def _type_of_file(file: Path) -> PipelineType:
 
 def _type_of_pipeline(location: ModelLocation) -> PipelineType:
     if location.repository:
-        location.repository.fetch([_INDEX])
-    if not os.path.exists(location.path / _INDEX):
+        location.repository.fetch(_INDEXES)
+    if not any(os.path.exists(location.path / name) for name in _INDEXES):
         raise EngineError(
-            f"{location} has no {_INDEX}.", remedy="Give the folder of a whole diffusers pipeline."
+            f"{location} has no {_INDEXES[0]}.", remedy="Give the folder of a whole diffusers pipeline."
         )
-    index = read_config(location.path / _INDEX)
+    index = read_index(location.path)
     class_name = index.get("_class_name")
     components = (value for name, value in index.items() if isinstance(value, list) and name[:1] != "_")
     if isinstance(class_name, list) or any(value and value[0] not in _LIBRARIES for value in components):
@@ -146,7 +156,9 @@ def _type_of_pipeline(location: ModelLocation) -> PipelineType:
             remedy="If you trust it, load it in Python and pass it to sd_engines.accelerate.",
         )
     for pipeline_type in reversed(PIPELINE_TYPES):
-        if class_name in pipeline_type.pipelines:
+        if class_name in pipeline_type.pipelines and (
+            not pipeline_type.flag or index.get(pipeline_type.flag)
+        ):
             return pipeline_type
     raise EngineError(
         f"{location} is a {class_name}.",

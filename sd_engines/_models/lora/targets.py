@@ -58,9 +58,11 @@ class Target:
 
     @classmethod
     def of_dit(cls, model: DiT) -> "Target":
-        return cls.with_fused(
-            model.family, model.weight_shapes, {**model.library_layers, **model.original_layers}
-        )
+        # A name that starts with "transformer.blocks" keeps that prefix, since it reads like SD3's blocks.
+        own = (name.removesuffix(".weight") for name in model.weight_shapes if name.startswith("blocks."))
+        prefixed = {f"transformer.{name}": [name] for name in own}
+        others = {**prefixed, **model.library_layers, **model.original_layers}
+        return cls.with_fused(model.family, model.weight_shapes, others)
 
     def parts(self, layer: str) -> Iterator[tuple[str, slice | None]]:
         """Yields each of the model's layers that a layer stands for, with its rows if that one is fused."""

@@ -11,7 +11,6 @@ from sd_engines import EngineError
 from sd_engines._base.precision import Precision
 from sd_engines._base.presets import DEFAULT
 from sd_engines._base.profiles import CallShape
-from sd_engines._models import anima
 from sd_engines._models.limits import MAX_ELEMENTS
 from sd_engines._models.loading import read_model
 from sd_engines._models.registry import ARCHITECTURES
@@ -19,7 +18,6 @@ from sd_engines._runtime.binding import Binding
 from sd_engines._runtime.dispatch import Choice, Dispatcher
 from sd_engines._runtime.on_demand import OnDemand
 from sd_engines._runtime.reference import main_dtype
-from sd_engines._weights.lazy import Weights
 from tests.support import dits, models, parts
 
 CPU = torch.device("cpu")
@@ -99,8 +97,7 @@ def test_z_image_predicts_the_velocity_from_sigmas(store):
 @torch.no_grad()
 def test_anima_leaves_its_text_adapter_out_and_assumes_no_padding(store):
     module, tensors = built("anima")
-    weights = Weights.of(tensors | {"net.llm_adapter.embed.weight": torch.ones(3, 3)})
-    model = anima.read_checkpoint(weights, anima.Anima(qk_eps=1e-5))
+    model = read_model(tensors | {"net.llm_adapter.embed.weight": torch.ones(3, 3)})
     arguments = torch.randn(2, 16, 1, 6, 10), torch.rand(2), torch.randn(2, 9, dits.TEXT_WIDTH)
     expected = module(*arguments, padding_mask=torch.zeros(1, 1, 6, 10)).sample
     assert models.error(predicted(model, store, *arguments), expected) < 1e-4
@@ -133,3 +130,23 @@ def test_wans_default_profile_takes_720p_and_a_longer_one_stays_addressable(name
         largest = limits.corners(span)[-1]
         assert largest["batch"] * largest["tokens"] * model.mlp_width <= MAX_ELEMENTS
     assert not limits.largest_batch(longer, shape._replace(frames=801))
+
+
+def test_making_a_call_reads_no_value_back():
+    """A tensor on the meta device raises at any read, where one on a GPU would make the host wait."""
+
+    def empty(*shape):
+        return torch.empty(shape, device="meta")
+
+    image, video = empty(2, 16, 1, 6, 10), empty(2, 36, 3, 6, 10)
+    captions = [empty(length, dits.TEXT_WIDTH) for length in (5, 40)]
+    for name, arguments in {
+        "z_image": (list(image), empty(2), captions),
+        "anima": (image, empty(2), empty(2, 9, dits.TEXT_WIDTH), None, empty(1, 1, 48, 80)),
+        "wan": (video, empty(2, 45), empty(2, 512, parts.T5_WIDTH), empty(2, 7, dits.IMAGE_WIDTH)),
+    }.items():
+        module, tensors = built(name)
+        model = read_model(tensors).architecture
+        first, finish, others = model.bridge.translate(module.to("meta"), *arguments)
+        result = finish([empty(*call.latent.shape[:2], model.out_channels) for call in (first, *others)])
+        assert [x.shape[-2:] for x in result.sample] == [(6, 10)] * 2
