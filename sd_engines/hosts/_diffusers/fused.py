@@ -20,7 +20,7 @@ _PARTS = {
     "to_added_kv": ("add_k_proj", "add_v_proj"),
 }
 _NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
-_FLUX_PROCESSORS = ("FluxAttnProcessor", "Flux2AttnProcessor")
+_SWITCHING_PROCESSORS = ("FluxAttnProcessor", "Flux2AttnProcessor", "WanAttnProcessor")
 """These read the fused layers whenever their attention says that it has them."""
 
 
@@ -59,14 +59,11 @@ def _layers_read_by(attention: Any) -> tuple[str, ...]:
     is_joint = "add_q_proj" in attention._modules
     if is_from_diffusers(processor, "FusedAttnProcessor2_0") and not is_joint:
         return ("to_kv",) if attention.is_cross_attention else ("to_qkv",)
-    if is_from_diffusers(processor, *_FLUX_PROCESSORS) and attention.fused_projections:
-        return ("to_qkv", "to_added_qkv") if is_joint else ("to_qkv",)
+    if is_from_diffusers(processor, *_SWITCHING_PROCESSORS) and attention.fused_projections:
+        return tuple(name for name in _PARTS if name in attention._modules)
     # The fused processor skips the norms that SD3.5 has on its queries and keys.
     if is_from_diffusers(processor, "FusedJointAttnProcessor2_0") and attention._modules.keys().isdisjoint(
         _NORMS
     ):
         return "to_qkv", "to_added_qkv"
-    # These read every fused layer that their attention has, once that says so.
-    if is_from_diffusers(processor, "FluxAttnProcessor", "WanAttnProcessor") and attention.fused_projections:
-        return tuple(name for name in _PARTS if name in attention._modules)
     return ()

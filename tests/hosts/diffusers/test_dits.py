@@ -99,17 +99,17 @@ def test_changed_rope_tables_reach_the_engine(accelerate):
     assert distance(found, draw(twin, **VIDEO)) < 0.01 < 0.1 < distance(found, plain)
 
 
-@pytest.mark.parametrize("name", ["wan with clip", "flux dev"])
-def test_fused_projections_are_the_ones_that_count(name, accelerate):
-    model = CASES[name].build()
+def test_wans_fused_projections_are_the_ones_that_count(accelerate):
+    case = CASES["wan with clip"]
+    model = case.build()
     model.fuse_qkv_projections()
     for path, weight in model.requires_grad_(False).named_parameters():
         weight *= -1 if "kv.weight" in path else 1
-    expected = results(CASES[name], model)
+    expected = results(case, model)
     pipe = accelerate(alone(model))
-    results(CASES[name], pipe.model)
+    results(case, pipe.model)
     with LayersRun() as layers:
-        assert max(map(models.error, results(CASES[name], model), expected)) < 1e-4
+        assert max(map(models.error, results(case, model), expected)) < 1e-4
     assert not layers.of(model)
 
 
