@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import comfy.ops
 import folder_paths
 import torch
-
-import comfy.ops
 
 from ..._base.errors import Fallback
 from .._server.audit import Audit, check_settings

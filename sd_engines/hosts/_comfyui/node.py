@@ -2,12 +2,11 @@
 
 from typing import Any
 
+import comfy.model_management as memory
 import folder_paths
 from aiohttp import web
-from server import PromptServer
-
-import comfy.model_management as memory
 from comfy.patcher_extension import WrappersMP
+from server import PromptServer
 
 from ..._base.errors import EngineError
 from ..._base.precision import Precision

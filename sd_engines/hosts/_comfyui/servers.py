@@ -6,7 +6,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-
 from comfy.model_patcher import ModelPatcher
 
 from ..._store.store import Store

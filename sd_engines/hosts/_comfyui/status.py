@@ -1,9 +1,8 @@
 """Shows what ran on the node, and keeps it for the route. An export uses ComfyUI's progress bar."""
 
-from server import PromptServer
-
 import comfy.model_management
 import comfy.utils
+from server import PromptServer
 
 from ..._base.progress import Progress
 from .._server.report import Console, Report, status_json

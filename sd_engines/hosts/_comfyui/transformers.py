@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch.nn import functional
-
 from comfy.ldm.common_dit import pad_to_patch_size
+from torch.nn import functional
 
 from ..._base.errors import EngineError
 from ..._models import anima, flux, flux2, sd3, wan, z_image
