@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import sys
 import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -124,7 +125,9 @@ def read_record(path: Path) -> str | None:
 
 
 def stem_for(prompt: str) -> str:
-    """The prompt's first words, for a file's name."""
+    """The prompt's first words, in the letters that a file's name can hold on this system."""
+    encoding = sys.getfilesystemencoding()
+    prompt = prompt.encode(encoding, "ignore").decode(encoding)
     return "-".join(re.findall(r"\w+", prompt.lower()))[:_STEM_LETTERS].rstrip("-") or "untitled"
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from sd_engines._apps.generate import list_folder, list_worker
+from sd_engines._apps.generate.output import stem_for
 from sd_engines._apps.generate.pipeline import AcceleratedPipeline
 from sd_engines._apps.generate.prompt_list import ListItem, read_prompt_list
 from sd_engines._base.errors import EngineError
@@ -66,6 +67,12 @@ def test_a_file_that_is_no_list_is_refused(data, words, run):
         Path("list.txt").write_bytes(data)
     assert words in run("--prompts", "list.txt", "--out", "out", status=2)
     assert not Path("out").exists()
+
+
+def test_a_name_has_only_letters_that_the_file_system_can_hold(monkeypatch):
+    assert stem_for("Blue, café 狐") == "blue-café-狐"
+    monkeypatch.setattr("sys.getfilesystemencoding", lambda: "ascii")
+    assert (stem_for("Blue, café 狐"), stem_for("狐")) == ("blue-caf", "untitled")
 
 
 @pytest.mark.parametrize(
