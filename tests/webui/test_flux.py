@@ -20,6 +20,7 @@ from tests.webui.jobs import (
     SOURCE_PICTURE,
     job,
     prompt_of,
+    script,
     trick,
     with_loras,
 )
@@ -101,6 +102,17 @@ def test_patches_run_on_pytorch(webui, engine):
 
 def test_the_step_cache(webui, engine):
     check_step_cache_with(webui, flux, distilled_cfg_scale=7)
+
+
+def test_int8_jobs_share_one_engine_whatever_their_loras(webui, engine):
+    fields = script("SD Engines", "off", "int8") | {"settings": {"sd_engines_build_automatically": True}}
+    prompts = with_loras(), with_loras("flux:1")
+    plain, merged = (webui.reference(flux(prompt=prompt)).pixels for prompt in prompts)
+    first, second = (webui.generate(flux(prompt=prompt, **fields)) for prompt in prompts)
+    assert first.engines == second.engines != {engine["id"]}
+    for result, expected in ((first, plain), (second, merged)):
+        assert (result.fields["Engine precision"], result.fallback) == ("int8", None)
+        assert 0 < abs(result.pixels - expected).mean() < abs(plain - merged).mean() / 3
 
 
 def test_automatic_builds_serve_it_and_its_vae(webui):
