@@ -4,6 +4,7 @@ import pytest
 
 from tests.comfyui.workflows import (
     STEPS,
+    VISIBLE,
     Workflow,
     controlnet,
     engines,
@@ -102,6 +103,7 @@ def test_int8_with_convrot_is_as_near_to_the_floats_as_in_comfyui(comfyui, steps
     assert " in int8" in ours.text
     our_error, their_error = (abs(each.pixels - floats.pixels).mean() for each in (ours, theirs))
     assert our_error < 1.25 * their_error
+    assert ours.distance(theirs) < VISIBLE
 
 
 def test_int8_weights_on_an_engine_in_floats(comfyui):
@@ -112,3 +114,20 @@ def test_int8_weights_on_an_engine_in_floats(comfyui):
 
 def test_another_quantisation(comfyui):
     on_pytorch(comfyui, "flux-e5m2", engines(), because="quantised in a form that engines do not read")
+
+
+@pytest.mark.parametrize("family", ["sd1", "sd3", "flux", "z_image", "anima", "wan"])
+def test_a_model_that_computes_in_bf16_as_on_a_gpu(comfyui, family):
+    """The engine is in fp16, which no other test exports, so that its self-check runs against this model."""
+    in_bf16 = patch("ModelComputeDtype", dtype="bf16")
+    # ComfyUI and the engine alike would round 3.5, times 1000, to 3504 in bf16.
+    first = [on_prompts("FluxGuidance", guidance=lambda _: 4)] if family == "flux" else []
+    exact, theirs, ours = (
+        comfyui.draw(Workflow(family, *first, *steps, steps=1))
+        for steps in ([], [in_bf16], [in_bf16, engines(precision="fp16")])
+    )
+    print("distance", ours.distance(exact), theirs.distance(exact), ours.text)
+    assert (ours.fallbacks, ours.engine_runs) == ([], 1)
+    assert "in its self-check" in ours.text
+    assert "without the chosen precision" not in ours.text
+    assert ours.distance(exact) <= max(2, theirs.distance(exact))

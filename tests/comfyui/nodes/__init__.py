@@ -1,7 +1,6 @@
 """Custom nodes and routes for the tests. They run in ComfyUI's Python, and write the small models."""
 
 import gc
-import math
 import threading
 from types import SimpleNamespace
 
@@ -104,7 +103,7 @@ def LinearDecode(samples):
     """Stands in for a VAE. A standard deviation of the latent is about 50 of 255."""
     x = samples["samples"].float().movedim(1, -1)
     x = x.flatten(0, -4) @ noise(0, x.shape[-1], 3)
-    return (0.5 + 0.2 * x / 2 ** round(math.log2(x.std()))).clamp(0, 1)
+    return (0.5 + 0.2 * x / x.std()).clamp(0, 1)
 
 
 @node("IMAGE", side="INT")

@@ -114,16 +114,18 @@ class ComfyUI:
         return self.node().patch(patcher, **defaults | {"use": "always"} | inputs, node_id="7")[0]
 
     @torch.inference_mode()
-    def sample(self, patcher, arguments, model_options=(), **transformer_options):
-        """A queued prompt whose sampler takes one step."""
+    def sample(self, patcher, arguments, model_options=(), steps=1):
+        """A queued prompt whose sampler makes the same call at each step. Returns the last result."""
 
         def sampler(*_):
-            return patcher.model.diffusion_model._forward(*arguments, None, None, transformer_options)
+            return [patcher.model.diffusion_model._forward(*arguments, None, None, {}) for _ in range(steps)][
+                -1
+            ]
 
         self._server.last_prompt_id += 1
         (wrapper,) = patcher.wrappers.values()
         guider = SimpleNamespace(inner_model=patcher.model, model_options=model_options, conds={})
-        return wrapper(sampler, guider, [1, 0], {}, None)
+        return wrapper(sampler, guider, range(steps + 1), {}, None)
 
     def _throw_if_interrupted(self):
         if self.is_interrupted:

@@ -6,9 +6,14 @@ import sys
 import pytest
 import torch
 
+from sd_engines import EngineError
+from sd_engines.hosts import register_nodes
+from sd_engines.hosts._server.presets import PresetExports
 from sd_engines.ort_backend._runner import OrtRunner
 from tests.hosts.comfyui.standin import ComfyUI, Interrupted
 from tests.support import models
+from tests.support.reads import device_reads
+from tests.support.standins import gpu as standin_gpu
 
 ARGUMENTS = torch.randn(2, 4, 32, 32), torch.tensor([500.0, 20.0]), torch.randn(2, 77, models.CONTEXT_WIDTH)
 
@@ -65,6 +70,24 @@ def test_it_exports_follows_a_lora_and_unloads(comfyui, model, reference, engine
     assert closed
 
 
+@pytest.mark.slow
+def test_on_a_gpu_it_reads_the_weights_in_place_and_waits_once_a_step(comfyui, model, reference, monkeypatch):
+    gpu = standin_gpu.install(monkeypatch)
+    monkeypatch.setattr(
+        sys.modules["sd_engines.hosts._comfyui.servers"], "PresetExports", lambda: PresetExports("trt")
+    )
+    assert_right(comfyui.sample(model, ARGUMENTS, steps=3), reference)
+    assert status(comfyui)["fallbacks"] == []
+    given = {address for context in gpu.contexts for address in context._addresses.values()}
+    assert reference.time_embedding.linear_1.weight.data_ptr() in given
+    counts = []
+    for steps in (3, 5):
+        with device_reads(torch.device("cpu")) as reads:
+            comfyui.sample(model, ARGUMENTS, steps=steps)
+        counts.append(len(reads))
+    assert counts[1] - counts[0] == 2
+
+
 @pytest.mark.parametrize(
     ("attribute", "because"), [("weight_function", "as each layer runs"), ("_v", "pages the model's weights")]
 )
@@ -108,3 +131,9 @@ def test_a_paged_model_is_loaded_whole_only_if_that_can_help(comfyui, reference,
     model.is_paged = True
     change(comfyui, model)
     assert comfyui.through_the_node(model).is_dynamic() == stays_paged
+
+
+def test_a_clone_without_its_runtimes_says_what_to_run(monkeypatch):
+    monkeypatch.setattr("sd_engines.hosts.find_spec", lambda name: None)
+    with pytest.raises(EngineError, match=r"install\.py\W+--repair"):
+        register_nodes()
