@@ -54,7 +54,7 @@ def failure() -> str | None:
             return (
                 f"Another extension imported the {name} in {Path(file).parent} first, and that copy does "
                 "not fit SD Engines. Rename the folder of SD Engines so that it sorts first under "
-                "'extensions', or disable the other extension, and restart."
+                "'extensions' or 'custom_nodes', or disable the other extension, and restart."
             )
     return None
 
@@ -72,7 +72,8 @@ def preload_cuda_libraries() -> None:
         except OSError as error:
             raise EngineError(
                 f"Could not load a library that ONNX Runtime needs for CUDA: {one_line(error)}.",
-                remedy=f"Delete {folder} and restart the WebUI, which installs it again.",
+                remedy=f"Delete {folder} and restart the WebUI, which installs it again. In ComfyUI, run "
+                "install.py first.",
             ) from error
 
 

@@ -569,8 +569,8 @@ FAMILIES = (
         read_prompt=lambda _pipe, encoded: Conditioning(encoded[0], y=encoded[1]),
         rescales_timestep=True,
         pipeline_types=[
+            _PIPELINE,  # A single file does not show that it is Kontext, and is taken for the first.
             replace(_PIPELINE, title="Flux.1 Kontext", pipelines=("FluxKontextPipeline",) * 2),
-            _PIPELINE,
         ],
     ),
 )

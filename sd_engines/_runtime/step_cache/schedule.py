@@ -29,8 +29,11 @@ _FIRST_DISTANCE = 0.6
 
 @dataclass(frozen=True)
 class Schedule:
-    blocks: tuple[str, ...] = ("*", "!output_blocks.-1", "!transformer_blocks.-1", "!layers.-1", "!blocks.-1")
-    """Patterns, applied in order. "!" takes blocks out again, and a negative number counts from the end."""
+    blocks: tuple[str, ...] = ("*", "!output_blocks.-1", "!transformer_blocks.-1")
+    """Patterns, applied in order. "!" takes blocks out again, and a negative number counts from the end.
+
+    The default stands for all blocks but the last, whatever a family calls them.
+    """
     every: tuple[int, ...] = (2,)
     """The distances between computed steps after the `first`, in turn. The last one repeats."""
     first: int = 1
@@ -67,8 +70,9 @@ class Schedule:
         """Returns the borders of the cached spans. A model without blocks has none."""
         if not blocks:
             return ()
-        chosen: set[str] = set()
-        for pattern in self.blocks:
+        is_default = self.blocks == Schedule.blocks
+        chosen = set(blocks[:-1] if is_default else ())
+        for pattern in () if is_default else self.blocks:
             matches = _matching(pattern.removeprefix("!"), blocks)
             if not matches and pattern not in Schedule.blocks:  # those are for several kinds of model
                 raise EngineError(

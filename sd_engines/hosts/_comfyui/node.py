@@ -92,5 +92,7 @@ def _is_worth_unpaging(model: Any) -> bool:
     """An engine needs weights at fixed addresses. A model that can have no engine is faster left paged."""
     if not (model.is_dynamic() and model.cached_patcher_init and translator_for(model.model.diffusion_model)):
         return False
+    if model.injections or any(key.startswith("diffusion_model") for key in model.object_patches):
+        return False  # They are bound to this model's layers, and one that is loaded again would lack them.
     room = memory.get_total_memory(model.load_device) - memory.minimum_inference_memory()
     return bool(model.model_size() < room)

@@ -41,6 +41,8 @@ def test_a_single_file_with_a_lora_beside_another_models_folder(name, run, tmp_p
     run("flux.safetensors", "--config", "base", "--lora", "lora.safetensors:0.5", *QUICK)
     assert_drawn_by(pipe, **{"max_area": 80 * 64} if name == "kontext" else {})
     assert any("cos" in inputs for inputs in engine_runs)
+    if name != "klein":
+        assert "the Flux.1 pipeline that" in run("flux.safetensors", *QUICK, "--out", "other.png", status=2)
     assert "no negative prompt" in run("base", *QUICK, "--negative-prompt", "blue", status=2)
 
 

@@ -30,6 +30,7 @@ class Patcher:
     """A test makes a subclass, since the node wraps the methods of the class."""
 
     load_device, cached_patcher_init, is_paged = "cpu", ("loader",), False
+    injections = object_patches = ()
 
     def __init__(self, unet):
         self.model = SimpleNamespace(diffusion_model=unet, model_config=SimpleNamespace(unet_config={}))

@@ -123,8 +123,9 @@ def test_an_interrupt_ends_the_job_and_stores_nothing(comfyui, model, tmp_path):
         (lambda comfyui, model: setattr(comfyui, "vram", 105), True),
         (lambda comfyui, model: setattr(model, "cached_patcher_init", None), True),
         (lambda comfyui, model: setattr(model.model, "diffusion_model", torch.nn.Identity()), True),
+        (lambda comfyui, model: setattr(model, "injections", {"bypass_lora": [object()]}), True),
     ],
-    ids=["fits", "too large", "no way to reload", "no engines"],
+    ids=["fits", "too large", "no way to reload", "no engines", "bypass LoRA"],
 )
 def test_a_paged_model_is_loaded_whole_only_if_that_can_help(comfyui, reference, change, stays_paged):
     model = comfyui.load(reference)

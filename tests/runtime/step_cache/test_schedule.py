@@ -61,7 +61,7 @@ def test_blocks_follow_the_patterns(patterns, cut):
     assert parse_schedule({"blocks": patterns}).cut(SD15) == cut
 
 
-@pytest.mark.parametrize("layout", ["sd15", "sdxl", "sd3-medium"])
+@pytest.mark.parametrize("layout", [name for name, each in ARCHITECTURES.items() if len(each.blocks) > 1])
 def test_one_engine_serves_both_built_in_schedules(layout):
     blocks = ARCHITECTURES[layout].blocks
     assert {schedule.cut(blocks) for schedule in (*BUILT_IN.values(), Schedule())} == {(1, len(blocks))}
