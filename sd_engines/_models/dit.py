@@ -101,6 +101,11 @@ class DiT(Denoiser):
         return {}
 
     @property
+    def original_tables(self) -> Mapping[str, str]:
+        """Our name for each tensor that is no layer's weight or bias, under the name that its makers use."""
+        return {}
+
+    @property
     def library_layers(self) -> LayerMap:
         """The layers that diffusers fuses, and the graph reads in parts."""
         return {}

@@ -181,9 +181,13 @@ class Wan(LatentDiT):
         layers |= {f"{x}.{old}": f"{x}.{new}" for x in self.blocks for old, new in in_block.items()}
         return {old: [new] for old, new in layers.items()} | {"time_projection.1": _MODULATIONS}
 
+    @property
+    def original_tables(self) -> Mapping[str, str]:
+        tables = {f"{block}.modulation": f"{block}.scale_shift_table" for block in self.blocks}
+        return tables | {"head.modulation": "scale_shift_table", "img_emb.emb_pos": f"{_CLIP}.pos_embed"}
+
     def from_original(self, weights: Weights) -> Weights:
-        tables = {f"{block}.modulation": [f"{block}.scale_shift_table"] for block in self.blocks}
-        tables |= {"head.modulation": ["scale_shift_table"], "img_emb.emb_pos": [f"{_CLIP}.pos_embed"]}
+        tables = {theirs: [ours] for theirs, ours in self.original_tables.items()}
         return renamed_layers(weights.split(tables), self.original_layers)
 
     def write(self, layers: Layers, spec: GraphSpec) -> Graph:

@@ -16,7 +16,7 @@ from ..._models.family import PipelineType
 from ..._models.lora.deltas import LayerDelta
 from ..._models.lora.files import Lora
 from ..._models.lora.keys import DENOISER
-from ..._models.lora.matching import match_lora
+from ..._models.lora.matching import Delta, match_lora
 from ..._models.lora.targets import Target
 from ..._models.registry import families_of
 from ..._models.unet.diffusers_format import checkpoint_names
@@ -65,14 +65,15 @@ def _target(title: str, module: Any) -> tuple[Target, Weights]:
 
 
 def _scaled_as_in_diffusers(
-    lora: Lora, component: str, deltas: dict[str, LayerDelta]
-) -> dict[str, tuple[LayerDelta, float]]:
+    lora: Lora, component: str, deltas: dict[str, Delta]
+) -> dict[str, tuple[Delta, float]]:
     """Returns each delta with its strength, so that an image matches that of `load_lora_weights`.
 
     In these three cases diffusers differs from the WebUIs, which `export --bake` follows.
     """
     scaled = {name: (delta, lora.strength) for name, delta in deltas.items()}
-    plain = {name: x for name, x in deltas.items() if "down" in x.factors and "mid" not in x.factors}
+    products = {name: x for name, x in deltas.items() if isinstance(x, LayerDelta)}
+    plain = {name: x for name, x in products.items() if "down" in x.factors and "mid" not in x.factors}
     if not plain or len(plain) < len(deltas):  # diffusers reads no other algorithm
         return scaled
     layers = [x.factors for x in plain.values()]

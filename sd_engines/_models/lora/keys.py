@@ -46,7 +46,8 @@ def parse_key(key: str) -> Key:
             # Old releases of diffusers named the projections after their attention processors.
             layer = re.sub(r"self_attn\.to_(q|k|v|out)$", r"self_attn.\1_proj", layer)
             return Key(component, re.sub(r"\.to_out$", ".to_out.0", layer), factor)
-    layer, _, factor = name.rpartition(".")
+    # LightX2V has a name of its own for the difference of a modulation table in Wan.
+    layer, _, factor = re.sub(r"\.diff_m$", ".modulation.diff", name).rpartition(".")
     return Key(component, layer, factor)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..._base.errors import EngineError
 from .deltas import KNOWN_FACTORS, MATRICES, LayerDelta
+from .differences import DIFFERENCES, Difference, read_difference
 from .files import Lora
 from .keys import DENOISER, parse_key
 from .targets import Target, transformer_family
@@ -18,11 +19,12 @@ _ADAPTER_PREFIXES = ("lora_", "lycoris_", "base_model.")
 _CHECKPOINT_NAME = re.compile(r"input_blocks|middle_block|output_blocks")
 _USE_ANOTHER = "Use a LoRA that was trained for this kind of model."
 
+Delta = LayerDelta | Difference
 _Layers = dict[str, dict[str, str]]
 """The key of each factor, for each layer as the file spells it."""
 
 
-def match_lora(lora: Lora, targets: Mapping[str, Target]) -> dict[str, dict[str, LayerDelta]]:
+def match_lora(lora: Lora, targets: Mapping[str, Target]) -> dict[str, dict[str, Delta]]:
     """Returns each component's deltas by the names of the tensors that they change, in the model's order."""
     layers, title = _layers_by_component(lora, targets), targets[DENOISER].title
     deltas = {name: _match(lora, name, layers[name], target) for name, target in targets.items()}
@@ -30,8 +32,8 @@ def match_lora(lora: Lora, targets: Mapping[str, Target]) -> dict[str, dict[str,
         key
         for name, target in targets.items()
         for layer, keys in layers[name].items()
-        if not target.find(layer)
-        for key in keys.values()
+        for factor, key in keys.items()
+        if not (target.find(layer) or (factor in DIFFERENCES and target.find_table(layer)))
     ]
     model = f"{title} UNet" if targets[DENOISER].is_unet else f"{title} model"
     if not any(deltas.values()) or (layers[DENOISER] and not deltas[DENOISER]):
@@ -53,7 +55,8 @@ def match_lora(lora: Lora, targets: Mapping[str, Target]) -> dict[str, dict[str,
 
 def _layers_by_component(lora: Lora, components: Collection[str]) -> dict[str, _Layers]:
     keys = {key: parse_key(key) for key in lora.tensors}
-    if not any(key.startswith(_ADAPTER_PREFIXES) or keys[key].factor in MATRICES for key in keys):
+    factors = MATRICES | DIFFERENCES.keys()
+    if not any(key.startswith(_ADAPTER_PREFIXES) or keys[key].factor in factors for key in keys):
         raise EngineError(
             f"{lora.subject} is not a LoRA: there are no low-rank factors among its {len(keys)} "
             f"tensors ({_examples(keys) or 'none'}).",
@@ -68,12 +71,15 @@ def _layers_by_component(lora: Lora, components: Collection[str]) -> dict[str, _
     return layers
 
 
-def _match(lora: Lora, component: str, layers: _Layers, target: Target) -> dict[str, LayerDelta]:
+def _match(lora: Lora, component: str, layers: _Layers, target: Target) -> dict[str, Delta]:
     if target.is_unet and (family := transformer_family(layers)):
         raise _for_another_family(lora, family, target)
     _require_known_factors(lora, layers, target)
     config, deltas = lora.config(component), {}
-    for layer, keys in layers.items():
+    for layer, all_keys in layers.items():
+        keys = {factor: key for factor, key in all_keys.items() if factor not in DIFFERENCES}
+        if keys != all_keys and keys.keys() <= {"alpha"}:
+            continue
         try:
             deltas[layer] = LayerDelta.read(lora.subject, layer, lora.tensors.renamed(keys), config)
         except EngineError:
@@ -81,7 +87,23 @@ def _match(lora: Lora, component: str, layers: _Layers, target: Target) -> dict[
                 raise
     if target.is_unet and deltas and (family := target.other_unet_family(deltas, lora.tensors.metadata)):
         raise _for_another_family(lora, family, target)
-    return _fitted(lora, deltas, target)
+    changed = _with_differences(lora, _fitted(lora, deltas, target), layers, target)
+    return {name: changed[name] for name in target.shapes if name in changed}
+
+
+def _with_differences(
+    lora: Lora, deltas: Mapping[str, LayerDelta], layers: _Layers, target: Target
+) -> dict[str, Delta]:
+    changed: dict[str, Delta] = dict(deltas)
+    keys = [(key, layer, x) for layer in layers for x, key in layers[layer].items() if x in DIFFERENCES]
+    for key, layer, factor in keys:
+        for name, difference in read_difference(lora, key, layer, factor, target):
+            first = changed.setdefault(name, difference)
+            if isinstance(first, LayerDelta):
+                raise _twice(lora, first.factors.origin(min(MATRICES.intersection(first.factors))), key)
+            if first is not difference:
+                raise _twice(lora, first.key, key)
+    return changed
 
 
 def _require_known_factors(lora: Lora, layers: _Layers, target: Target) -> None:
@@ -89,7 +111,8 @@ def _require_known_factors(lora: Lora, layers: _Layers, target: Target) -> None:
 
     def is_known(layer: str, factor: str) -> bool:
         has_bias = f"{target.find(layer)}.bias" in target.shapes
-        return factor in KNOWN_FACTORS or (factor == "up_bias" and has_bias) or not target.contains(layer)
+        is_read = factor in KNOWN_FACTORS or factor in DIFFERENCES or (factor == "up_bias" and has_bias)
+        return is_read or not target.contains(layer)
 
     unknown = [
         key for layer in layers for factor, key in layers[layer].items() if not is_known(layer, factor)
@@ -137,7 +160,7 @@ def _fitted(lora: Lora, deltas: Mapping[str, LayerDelta], target: Target) -> dic
                 raise _twice(lora, changed_by[part], layer)
             kinds = ("weight", "bias") if "up_bias" in deltas[layer].factors else ("weight",)
             changed |= {f"{part}.{kind}": replace(deltas[layer], rows=rows) for kind in kinds}
-    return {name: changed[name] for name in target.shapes if name in changed}
+    return changed
 
 
 def _is_checkpoint_name(layer: str) -> bool:

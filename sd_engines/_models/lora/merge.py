@@ -15,10 +15,9 @@ from ..dit import DiT
 from ..model import Model, Source
 from ..unet.architecture import UNetArchitecture
 from ..unet.diffusers_format import diffusers_layers
-from .deltas import LayerDelta
 from .files import open_lora
 from .keys import DENOISER
-from .matching import match_lora
+from .matching import Delta, match_lora
 from .targets import Target
 
 Loras = Sequence[tuple[Source, float]]
@@ -37,7 +36,7 @@ def with_loras(model: Model, loras: Loras) -> Model:
         )
     target, halves = _target_and_halves(architecture)
 
-    stacks: dict[str, list[tuple[LayerDelta, float]]] = {}
+    stacks: dict[str, list[tuple[Delta, float]]] = {}
     labels = [model.name or "unnamed model"]
     for number, (source, strength) in enumerate(loras, start=1):
         lora = open_lora(source, strength, number)

@@ -33,6 +33,8 @@ class Target:
     """The model's own name for a layer, under each flat spelling that a LoRA file may use."""
     fused: LayerMap = field(default_factory=dict)
     """The model's layers that make up the rows of each fused one. `shapes` and `layers` have those too."""
+    tables: Mapping[str, str] = field(default_factory=dict)
+    """The model's own name for a tensor that is no layer's weight or bias, under each flat spelling."""
 
     @classmethod
     def of(cls, title: str, shapes: Mapping[str, Shape], aliases: Mapping[str, str]) -> "Target":
@@ -62,7 +64,9 @@ class Target:
         own = (name.removesuffix(".weight") for name in model.weight_shapes if name.startswith("blocks."))
         prefixed = {f"transformer.{name}": [name] for name in own}
         others = {**prefixed, **model.library_layers, **model.original_layers}
-        return cls.with_fused(model.family, model.weight_shapes, others)
+        target = cls.with_fused(model.family, model.weight_shapes, others)
+        tables = {name: name for name in model.original_tables.values()} | dict(model.original_tables)
+        return replace(target, tables={_spelling(x): y for x, y in tables.items() if y in target.shapes})
 
     def parts(self, layer: str) -> Iterator[tuple[str, slice | None]]:
         """Yields each of the model's layers that a layer stands for, with its rows if that one is fused."""
@@ -78,6 +82,9 @@ class Target:
 
     def find(self, layer: str) -> str | None:
         return self.layers.get(_spelling(layer))
+
+    def find_table(self, name: str) -> str | None:
+        return self.tables.get(_spelling(name))
 
     def contains(self, layer: str) -> bool:
         """Whether a name is that of a layer, or of something that an unknown adapter hangs inside one."""
