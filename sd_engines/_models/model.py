@@ -50,9 +50,9 @@ class Model:
     def checked(cls, architecture: Architecture, weights: Weights) -> "Model":
         family = architecture.family
         if weights.integers:
+            example = weights.origin(min(weights.integers))
             raise EngineError(
-                f"{len(weights.integers)} of the {family} model's tensors, such as {min(weights.integers)}, "
-                "hold integers.",
+                f"{len(weights.integers)} of the {family} model's tensors, such as {example}, hold integers.",
                 remedy="Use a checkpoint in fp32, fp16, bf16 or fp8, or in INT8 as ComfyUI saves it.",
             )
         if weights.shapes != architecture.weight_shapes:

@@ -70,6 +70,7 @@ def export_command(
     log_file = None if build_log is None else LogFile(local_path(build_log))
     models = _read(ModelLocation.find(model), parts)
     main = models[0].architecture
+    _require_sound_scales(models[0])
     if request.weights is not WeightMode.INPUTS and not all(each.weights.have_values for each in models):
         raise EngineError(
             f"{model} has a config and no weights, and this engine would hold them.",
@@ -152,6 +153,12 @@ def _read(source: ModelLocation, parts: list[str] | None) -> list[Model]:
     return read_components(source, [role for role in Role if not parts or {"all", role.value} & set(parts)])
 
 
+def _require_sound_scales(model: Model) -> None:
+    """Raises for a damaged scale. A shared engine's build reads none, so its export would succeed."""
+    for name in model.weights.storages if model.weights.has_scales else ():
+        model.weights.stored(name)
+
+
 def _encode_prompts(model: str) -> list[Conditioning]:
     from ...hosts._diffusers.sampling import encode_prompts
     from ..generate.loading import load_pipeline
@@ -181,6 +188,8 @@ def _with_ranges(request: Request, model: Model, changes: dict[str, list[int]]) 
 def _served_models(engine: Engine, model: Model) -> str:
     if engine.recipe.weights is WeightMode.BAKED:
         return f"only the weights of {model.name}, which are baked in"
+    if engine.recipe.storage:
+        return f"the {engine.family} checkpoints that have this one's layers in the same 8-bit form"
     return f"every {engine.family}{' checkpoint' * (engine.role is Role.DENOISER)} of this architecture"
 
 

@@ -6,10 +6,11 @@ import torch
 
 import sd_engines
 from sd_engines import EngineError
+from sd_engines._apps.cli import main
 from sd_engines._graphs.device_weights import DeviceWeights
 from sd_engines._graphs.ports import Ports
 from sd_engines._models.loading import read_model
-from tests.support import models, quantised
+from tests.support import dits, models, quantised
 from tests.support.quantised import answer, arguments, as_json, rms
 
 LAYER = "transformer_blocks.0.attn.to_q"
@@ -168,3 +169,27 @@ def test_a_damaged_or_unknown_layer_is_refused(kind, value, message, tmp_path):
     with pytest.raises(EngineError, match=message) as caught:
         read_model(folder).weights[f"{LAYER}.weight"]
     assert caught.value.remedy
+
+
+def test_unreadable_integers_are_named_as_in_the_file():
+    tensors = dits.wan_file(dits.wan(num_layers=1, **dits.FULL_HEADS["wan"]))
+    tensors["blocks.0.ffn.0.weight"] = tensors["blocks.0.ffn.0.weight"].to(torch.int8)
+    with pytest.raises(EngineError, match=r"such as blocks\.0\.ffn\.0\.weight, hold integers"):
+        read_model(tensors)
+
+
+@pytest.mark.slow
+def test_export_says_that_an_engine_for_8_bit_weights_serves_only_such_models(store, tmp_path, capsys):
+    _, folder = saved(tmp_path / "model", "fp8")
+    flags = ["--width", "64", "--height", "64", "--device", "cpu", "--store", str(store.root)]
+    assert main(["export", str(folder), *flags]) == 0
+    assert "checkpoints that have this one's layers in the same 8-bit form" in capsys.readouterr().out
+
+
+def test_export_refuses_a_file_with_a_damaged_scale(store, tmp_path, capsys):
+    tensors, layers = quantised.quantise(module := quantised.transformer(), "fp8")
+    tensors[f"{LAYER}.weight_scale"] = torch.tensor(torch.nan)
+    folder = quantised.save(tmp_path / "model", module, tensors, layers)
+    assert main(["export", str(folder), "--device", "cpu", "--store", str(store.root)]) == 2
+    assert "not finite). Download it again." in capsys.readouterr().err
+    assert not store.engines()
