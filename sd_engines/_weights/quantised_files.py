@@ -32,7 +32,7 @@ _MOST_JSON_BYTES = 4096
 
 
 class _Layer(NamedTuple):
-    scale: str | None
+    scale: str
     """The name of the tensor that holds its scale."""
     dtype: torch.dtype | None
     """The type of its values, if the file names one. Some files hold fp8 as unsigned bytes."""
@@ -58,7 +58,7 @@ def with_scales_joined(weights: Weights, subject: object) -> Weights:
         if (layer := layers.get(name)) is None:
             return weights.stored(name)
         values = weights[name].view(layer.dtype) if layer.dtype else weights[name]
-        scale = weights[layer.scale].float() if layer.scale else torch.ones(())
+        scale = weights[layer.scale].float()
         if not (scale.isfinite().all() and (scale >= 0).all()):
             raise damaged(subject, f"{layer.scale} is negative or not finite")
         joined = QuantisedWeight(values, scale, layer.group)
@@ -120,13 +120,9 @@ def _layer(weights: Weights, name: str, settings: Mapping[str, Any], subject: ob
     if weights.types.get(weight) not in (("i8", "int8") if form == _INT8 else ("fp8", "u8", "uint8")):
         raise damaged(subject, f"{weight} is of type {weights.types.get(weight)}, and not {form}")
     scale = next((x for kind in _WEIGHT_SCALES if (x := f"{name}.{kind}") in weights), None)
-    if scale is None and form == _INT8:
+    if scale is None:
         raise damaged(subject, f"{name}.weight_scale is missing")
-    if (
-        scale
-        and (size := weights.shapes[scale])
-        and (math.prod(size) != size[0] or size[0] not in (1, shape[0]))
-    ):
+    if (size := weights.shapes[scale]) and (math.prod(size) != size[0] or size[0] not in (1, shape[0])):
         raise EngineError(
             f"{subject} has scales of shape {list(size)} for {weight}, which is {list(shape)}.",
             remedy="Use a copy with one scale for each layer or each row. If this is one, download it again.",

@@ -193,3 +193,11 @@ def test_export_refuses_a_file_with_a_damaged_scale(store, tmp_path, capsys):
     assert main(["export", str(folder), "--device", "cpu", "--store", str(store.root)]) == 2
     assert "not finite). Download it again." in capsys.readouterr().err
     assert not store.engines()
+
+
+def test_an_fp8_layer_that_has_lost_its_scale_is_refused(tmp_path):
+    module = quantised.transformer()
+    tensors, layers = quantised.quantise(module, "fp8")
+    del tensors[f"{LAYER}.weight_scale"]
+    with pytest.raises(EngineError, match="weight_scale is missing"):
+        read_model(quantised.save(tmp_path, module, tensors, layers))
