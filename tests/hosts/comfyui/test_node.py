@@ -1,6 +1,7 @@
 """The node in a stand-in ComfyUI, loaded from the checkout's `__init__.py` as ComfyUI loads it."""
 
 import asyncio
+import contextlib
 import sys
 
 import pytest
@@ -36,7 +37,9 @@ def model(comfyui, reference):
 
 
 def status(comfyui):
-    return asyncio.run(comfyui.routes["/sd-engines/v1/status"](None))
+    # `asyncio.run` would leave this thread without a loop, which Gradio needs in later tests.
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        return loop.run_until_complete(comfyui.routes["/sd-engines/v1/status"](None))
 
 
 def assert_right(result, reference):

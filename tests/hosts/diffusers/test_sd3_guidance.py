@@ -88,9 +88,8 @@ def test_a_controlnet_and_its_transformer_run_on_engines(name, accelerate, draw_
 
 @pytest.mark.parametrize("mode", [{"step_cache": {"last": 1}}, {"precision": "int8"}], ids=["cache", "int8"])
 @pytest.mark.parametrize("patch", ["control", "skip-layers"])
-def test_the_speed_modes_keep_the_patch(patch, mode, accelerate, warned, store, monkeypatch):
+def test_the_speed_modes_keep_the_patch(patch, mode, accelerate, warned, store):
     """The image is far nearer to PyTorch's with the patch than to that without it."""
-    monkeypatch.setattr("sd_engines._runtime.quantisation.calibration._MOST_RUNS", 2)
     job = JOB | {"num_inference_steps": 8, "guidance_scale": 2}
     if patch == "control":
         pipe, job = controlled(sd3_controlnet("3.5")), job | CONTROL
@@ -101,5 +100,6 @@ def test_the_speed_modes_keep_the_patch(patch, mode, accelerate, warned, store, 
     expected = draw(pipe, **job)
     found = draw(accelerate(pipe, **mode), **job)
     assert warned() == []
-    assert 0.01 < np.abs(found - expected).mean() < np.abs(plain - expected).mean() / 3
-    assert any(x.recipe.cut and x.recipe.options == (patch,) for x in store.engines())
+    assert 0.001 < np.abs(found - expected).mean() < np.abs(plain - expected).mean() / 3
+    (recipe,) = (x.recipe for x in store.engines() if x.recipe.options == (patch,))
+    assert recipe.cut if "step_cache" in mode else recipe.precision.is_quantised

@@ -21,9 +21,11 @@ def census():
     storages = [
         x.untyped_storage() for x in everything if issubclass(type(x), torch.Tensor) and not x.is_meta
     ]
+    # The fake tensors that torch.compile leaves behind all have the address 0, whatever their size.
+    blocks = {(x.data_ptr(), x.nbytes()) for x in storages if x.device.type != "meta"}
     counts = Counter(
         {
-            "bytes of tensors": sum({x.data_ptr(): x.nbytes() for x in storages}.values()),
+            "bytes of tensors": sum(size for _, size in blocks),
             "sessions": sum(type(x) is onnxruntime.InferenceSession for x in everything),
         }
     )
