@@ -55,6 +55,7 @@ class Binding:
         parking: Parking | None = None,
     ) -> None:
         self.model = model
+        self._comes_in_int8 = comes_in_int8(model)
         self.device = with_index(device)
         self.upsampling = upsampling
         self.backends = {each.name: each for each in open_backends(backend, self.device)}
@@ -101,7 +102,7 @@ class Binding:
     def default_precision(self) -> Precision:
         """The precision of "auto". It is INT8 only for a model that comes so, if a back end has that."""
         has_int8 = any(Precision.INT8 in backend.precisions for backend in self.backends.values())
-        return Precision.INT8 if has_int8 and comes_in_int8(self.model) else self.usual_precision
+        return Precision.INT8 if has_int8 and self._comes_in_int8 else self.usual_precision
 
     def key(self, engine: Engine) -> Hashable:
         backend = self.backends.get(engine.recipe.backend)
@@ -130,6 +131,7 @@ class Binding:
         ours, theirs = self.model.architecture, model.architecture
         assert ours.key == theirs.key
         self.model, self._is_bound = replace(model), False  # with no fingerprint of earlier values
+        self._comes_in_int8 = comes_in_int8(model)
 
     def trim(self) -> None:
         if self._runner is not None:
