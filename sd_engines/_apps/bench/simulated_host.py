@@ -27,7 +27,7 @@ class SimulatedHost:
         self._source = model.weights
         self._layers = LayerWatch(module)
         self.reference = library_reference(model.architecture, module)
-        self.binding.model = Model(model.architecture, Weights.of(tensors), model.name)
+        self.binding.set_weights(Model(model.architecture, Weights.of(tensors), model.name))
         self.binding.reference_for = lambda *_: self.reference
         self.take_weights()
 
