@@ -42,6 +42,14 @@ class PipelineType:
     """An entry of the pipeline's index that is true for this type, and tells it from earlier ones."""
     packages: Mapping[str, str] = field(default_factory=dict)
     """Each package that diffusers needs for the pipeline and does not install, with our extra that has it."""
+    inpainting: str | None = None
+    """diffusers' class that repaints the masked area of an image, if there is one."""
+    mask_channels: int | None = None
+    """The inputs for the mask in a denoiser that was trained to inpaint, which also takes two latents."""
+
+    @property
+    def needs_mask(self) -> bool:
+        return self.inpainting == self.pipelines[0]
 
     @property
     def suffix(self) -> str:

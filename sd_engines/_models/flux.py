@@ -557,7 +557,10 @@ _PIPELINE = PipelineType(
     multiple_px=16,
     is_xl=True,
     overflows_fp16=True,
+    inpainting="FluxInpaintPipeline",
+    mask_channels=16 * 16,
 )
+_FILL = "FluxFillPipeline"
 
 FAMILIES = (
     Family(
@@ -570,7 +573,10 @@ FAMILIES = (
         rescales_timestep=True,
         pipeline_types=[
             _PIPELINE,  # A single file does not show that it is Kontext, and is taken for the first.
-            replace(_PIPELINE, title="Flux.1 Kontext", pipelines=("FluxKontextPipeline",) * 2),
+            replace(
+                _PIPELINE, title="Flux.1 Kontext", pipelines=("FluxKontextPipeline",) * 2, inpainting=None
+            ),
+            replace(_PIPELINE, title="Flux.1 Fill", pipelines=(_FILL,) * 2, inpainting=_FILL),
         ],
     ),
 )

@@ -181,6 +181,7 @@ FAMILIES = (
                 multiple_px=16,
                 is_xl=True,
                 overflows_fp16=True,
+                inpainting="Flux2KleinInpaintPipeline",
             )
         ],
     ),

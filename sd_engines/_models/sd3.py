@@ -332,6 +332,7 @@ FAMILIES = (
                 denoiser="transformer",
                 multiple_px=16,
                 is_xl=True,
+                inpainting="StableDiffusion3InpaintPipeline",
             )
         ],
     ),

@@ -390,13 +390,14 @@ FAMILIES = (
         pipeline_types=[
             PipelineType(
                 "Z-Image",
-                ("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline"),
+                ("ZImagePipeline", "ZImageImg2ImgPipeline"),
                 "cap_pad_token",
                 {"text_encoder": "text_encoders.qwen3_4b."},
                 denoiser="transformer",
                 multiple_px=16,
                 is_xl=True,
                 overflows_fp16=True,
+                inpainting="ZImageInpaintPipeline",
             )
         ],
     ),

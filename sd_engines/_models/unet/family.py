@@ -47,6 +47,8 @@ FAMILIES = (
                 ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline"),
                 "diffusion_model.input_blocks.",
                 {"text_encoder": "cond_stage_model."},
+                inpainting="StableDiffusionInpaintPipeline",
+                mask_channels=1,
             ),
             PipelineType(
                 "SDXL",
@@ -54,6 +56,8 @@ FAMILIES = (
                 "diffusion_model.label_emb.",
                 {"text_encoder": "conditioner.embedders.0.", "text_encoder_2": "conditioner.embedders.1."},
                 is_xl=True,
+                inpainting="StableDiffusionXLInpaintPipeline",
+                mask_channels=1,
             ),
         ],
     ),
