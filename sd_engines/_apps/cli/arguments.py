@@ -198,7 +198,13 @@ def _add_image_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="of the first image; the others count up (default: random)")
     add("--count", type=_count, default=1, metavar="N", help="images or videos (default: 1)")
     add("--image", metavar="FILE", help="an image to start from, or a video's first frame")
-    add("--strength", type=float, metavar="SHARE", help="how far to leave --image, up to 1 (default: 0.75)")
+    add("--mask", metavar="FILE", help="inpaint: white marks the part of --image to repaint")
+    add(
+        "--strength",
+        type=float,
+        metavar="SHARE",
+        help="how far to leave --image, up to 1 (default: 0.75, or with --mask the pipeline's)",
+    )
     add("--frames", type=_count, metavar="N", help="of a video (default: 49)")
     add("--fps", type=_count, metavar="N", help="a video's frames per second (default: the model's)")
     add("--out", default=".", metavar="PATH", help="a folder, or a new .png or .mp4 file (default: here)")

@@ -5,10 +5,11 @@ from typing import Any
 from ..._base.errors import EngineError
 from ..._base.progress import SubProgress
 from ..generate.comparison import Comparison
+from ..generate.images import read_image, read_mask
 from ..generate.loading import silence_library_advice
 from ..generate.output import OutputWriter
 from ..generate.pipeline import AcceleratedPipeline, PipelineOptions
-from ..generate.request import GenerationRequest, read_image
+from ..generate.request import GenerationRequest
 from ..generate.source import warn_of_unknown_prompts
 from ..terminal import print_json, print_table, shown_progress
 from .generate_list import generate_list
@@ -24,6 +25,7 @@ def generate_command(
     device: str | None,
     store: str | None,
     image: str | None,
+    mask: str | None,
     count: int,
     out: str,
     compare: bool,
@@ -35,7 +37,11 @@ def generate_command(
     silence_library_advice()
     flags: dict[str, Any] = {"model": model, "config": config, "loras": loras, "backend": backend}
     flags |= {"precision": precision, "step_cache": step_cache, "device": device, "store": store}
-    request = GenerationRequest(image=None if image is None else read_image(image), **fields)
+    request = GenerationRequest(
+        image=None if image is None else read_image(image),
+        mask=None if mask is None else read_mask(mask),
+        **fields,
+    )
     if prompts is not None:
         if compare:
             raise EngineError("--compare does not go with --prompts.", remedy="Compare with one --prompt.")

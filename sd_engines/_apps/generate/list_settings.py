@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
+from PIL import Image
+
 from ..._models.lora.files import Lora
 from ..._runtime.step_cache.schedule import CUSTOM, parse_schedule
 from .request import GenerationRequest
@@ -20,7 +22,7 @@ def settings_of(
     source: PipelineSource, loras: Iterable[Lora], request: GenerationRequest, precision: str, step_cache: str
 ) -> Settings:
     """Leaves out the back end, the device and the store, which change a picture only by rounding."""
-    schedule, image = parse_schedule(step_cache), request.image
+    schedule = parse_schedule(step_cache)
     values = {
         "MODEL": _model(source),
         "--config": source.pipeline.name if source.file and source.pipeline else None,
@@ -30,7 +32,8 @@ def settings_of(
         "--steps": request.steps,
         "--guidance": request.guidance,
         "--seed": request.seed,
-        "--image": image and f"{image.width}x{image.height} [{_digest([image.tobytes()])}]",
+        "--image": request.image and _image(request.image),
+        "--mask": request.mask and _image(request.mask),
         "--strength": request.strength,
         "--frames": request.frames,
         "--fps": request.fps,
@@ -45,6 +48,10 @@ def _model(source: PipelineSource) -> str:
     if source.file is None and source.pipeline and source.pipeline.repository:
         return source.name
     return f"{source.name} [{_sampled(source.path)}]"
+
+
+def _image(image: Image.Image) -> str:
+    return f"{image.width}x{image.height} [{_digest([image.tobytes()])}]"
 
 
 def _lora(lora: Lora) -> str:

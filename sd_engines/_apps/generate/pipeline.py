@@ -172,7 +172,7 @@ def call_pipeline(
 ) -> Pixels:
     """Generates one image or video. `on_step` receives the number of finished steps and the total."""
     if params.image:
-        pipe = _image_to_image(pipe, pipeline_type)
+        pipe = _as_class(pipe, str(pipeline_type.inpainting) if params.mask else pipeline_type.pipelines[1])
     pipe.set_progress_bar_config(disable=True)
 
     def after_step(_pipe: Any, index: int, _timestep: object, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -185,9 +185,11 @@ def call_pipeline(
         "width": params.width_px,
         "height": params.height_px,
         "max_area": params.width_px * params.height_px,  # or Kontext would scale the size to a megapixel
+        "_auto_resize": False,  # and its reference, whose tokens would then not line up with the image's
         "num_inference_steps": params.steps,
         "guidance_scale": params.guidance,
         "image": params.image,
+        "mask_image": params.mask,
         "strength": params.strength,
         "num_frames": params.frames,
         "frame_rate": params.fps,
@@ -205,7 +207,7 @@ def call_pipeline(
     except (ValueError, RuntimeError, IndexError, TypeError) as error:
         raise EngineError(
             f"The model cannot generate this ({one_line(error)}).",
-            remedy="Try its usual size and steps, and use a text-to-image model, not one for inpainting.",
+            remedy="Try its usual size and steps. Give a single file the --config that it was trained from.",
         ) from error
     if not np.isfinite(pixels).all():
         is_fp16 = pipe.dtype == torch.float16
@@ -214,8 +216,8 @@ def call_pipeline(
     return pixels
 
 
-def _image_to_image(pipe: Any, pipeline_type: PipelineType) -> Any:
-    """Returns the image-to-image pipeline around the same models, which `from_pipe` would cast to fp32."""
-    pipeline_class = getattr(diffusers, pipeline_type.pipelines[1])
+def _as_class(pipe: Any, class_name: str) -> Any:
+    """Returns another kind of pipeline around the same models, which `from_pipe` would cast to fp32."""
+    pipeline_class = getattr(diffusers, class_name)
     known, taken = {**pipe.config, **pipe.components}, inspect.signature(pipeline_class).parameters
     return pipeline_class(**{name: value for name, value in known.items() if name in taken})

@@ -3,15 +3,16 @@
 import inspect
 import math
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from PIL import Image, ImageOps
 
-from ..._base.errors import EngineError, one_line
+from ..._base.errors import EngineError
 from ..._models.family import PipelineType
 from .. import builtin_model
+from .images import fitted_mask
 from .source import PipelineSource
 
 _T = TypeVar("_T")
@@ -39,6 +40,7 @@ class GenerationParams:
     strength: float | None
     frames: int | None
     fps: int | None
+    mask: Image.Image | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class GenerationRequest:
     strength: float | None = None
     frames: int | None = None
     fps: int | None = None
+    mask: Image.Image | None = None
+    """White where the image is to be repainted, and else black."""
 
     def check(self, source: PipelineSource) -> None:
         """Validates the request without any weights, so that a mistake is found before they load."""
@@ -74,11 +78,10 @@ class GenerationRequest:
     def resolve(self, source: PipelineSource, pipe: Any, count: int = 1) -> list[GenerationParams]:
         """Returns parameters with consecutive seeds. With no prompt, each seed picks a built-in one."""
         self.check(source)
-        defaults, is_video = default_params(source, pipe), source.type.is_video
+        defaults = default_params(source, pipe)
         width_px, height_px = self.size or _size_for(self.image, defaults, source.type.multiple_px)
         steps = self.steps or defaults.steps
-        has_strength = self.image and not is_video and _takes(source.type.pipelines[1], "strength")
-        strength = _or_default(self.strength, _STRENGTH) if has_strength else None
+        strength = self._strength_for(source.type)
         if strength is not None and steps * strength < 1:
             raise EngineError(
                 f"A strength of {strength:g} leaves none of the {steps} steps.", remedy="Raise either."
@@ -95,6 +98,7 @@ class GenerationRequest:
             strength=strength,
             frames=self.frames or defaults.frames,
             fps=self.fps or defaults.fps,
+            mask=self.mask and fitted_mask(self.mask, (width_px, height_px)),
         )
         return [
             replace(
@@ -102,6 +106,35 @@ class GenerationRequest:
             )
             for seed in range(params.seed, params.seed + count)
         ]
+
+    def _strength_for(self, pipeline_type: PipelineType) -> float | None:
+        if self.mask:
+            return _or_default(self.strength, _arguments(str(pipeline_type.inpainting))["strength"].default)
+        if self.image and not pipeline_type.is_video and _takes(pipeline_type.pipelines[1], "strength"):
+            return _or_default(self.strength, _STRENGTH)
+        return None
+
+    def _check_mask(self, pipeline_type: PipelineType) -> None:
+        if pipeline_type.needs_mask and not (self.image and self.mask):
+            raise EngineError(
+                f"{pipeline_type.title} repaints part of an image, so it needs the image and a mask.",
+                remedy="Give --image, and --mask with white where it should repaint.",
+            )
+        if not self.mask:
+            return
+        if not pipeline_type.inpainting:
+            raise EngineError(f"{pipeline_type.title} takes no mask.", remedy="Leave out --mask.")
+        if not self.image:
+            raise EngineError("--mask marks part of an image.", remedy="Give that image with --image.")
+        _arguments(pipeline_type.inpainting)  # An older diffusers may lack the class.
+        if self.mask.size != self.image.size:
+            raise EngineError(
+                f"The mask is {self.mask.width}x{self.mask.height}, and the image is "
+                f"{self.image.width}x{self.image.height}.",
+                remedy="Give a mask of the image's size.",
+            )
+        if self.size:
+            fitted_mask(self.mask, self.size)
 
     def _check_for(self, pipeline_type: PipelineType) -> None:
         if self.size and any(
@@ -111,14 +144,15 @@ class GenerationRequest:
                 f"{pipeline_type.title} cannot generate {self.size[0]}x{self.size[1]}.",
                 remedy=f"Use multiples of {pipeline_type.multiple_px}, up to {_MAX_PX}.",
             )
+        self._check_mask(pipeline_type)
         if self.strength is not None and (self.image is None or pipeline_type.is_video):
             raise EngineError("--strength goes with --image, for an image.", remedy="Leave it out.")
         from_text, *others = pipeline_type.pipelines
         if self.image and not others:
             raise EngineError(f"{pipeline_type.title} starts from no image.", remedy="Leave out --image.")
-        if not self.image and pipeline_type.is_video and _takes(from_text, "image"):
+        if not self.image and needs_image(pipeline_type):
             raise EngineError(f"{pipeline_type.title} needs a first frame.", remedy="Give one with --image.")
-        if self.strength is not None and not _takes(others[0], "strength"):
+        if self.strength is not None and not self.mask and not _takes(others[0], "strength"):
             raise EngineError(
                 f"{pipeline_type.title} takes the image as a reference, which has no strength.",
                 remedy="Leave out --strength.",
@@ -140,6 +174,12 @@ class GenerationRequest:
                 f"{step}.",
                 remedy=f"Use {below} or {below + step}.",
             )
+
+
+def needs_image(pipeline_type: PipelineType) -> bool:
+    return pipeline_type.needs_mask or (
+        pipeline_type.is_video and _takes(pipeline_type.pipelines[0], "image")
+    )
 
 
 def default_params(source: PipelineSource, pipe: Any) -> GenerationParams:
@@ -171,18 +211,6 @@ def default_params(source: PipelineSource, pipe: Any) -> GenerationParams:
     return GenerationParams(prompt, "", width, height, steps, guidance, 0, None, None, None, None)
 
 
-def read_image(file: str) -> Image.Image:
-    """Reads an image, turns it upright, and puts white behind whatever is transparent."""
-    try:
-        with Image.open(Path(file).expanduser()) as opened:
-            image = (ImageOps.exif_transpose(opened) or opened).convert("RGBA")
-    except Exception as error:  # each of Pillow's decoders fails in its own way
-        raise EngineError(
-            f"Cannot read the image {file} ({one_line(error)}).", remedy="Give a PNG or JPEG."
-        ) from error
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-
-
 def _size_for(image: Image.Image | None, defaults: GenerationParams, multiple_px: int) -> tuple[int, int]:
     """Returns the model's area in the start image's proportions. A photo's own size would not fit in VRAM."""
     if image is None:
@@ -193,9 +221,13 @@ def _size_for(image: Image.Image | None, defaults: GenerationParams, multiple_px
 
 
 def _takes(class_name: str, argument: str) -> bool:
+    return argument in _arguments(class_name)
+
+
+def _arguments(class_name: str) -> Mapping[str, inspect.Parameter]:
     from .modular import pipeline_class  # which imports diffusers
 
-    return argument in inspect.signature(pipeline_class(class_name).__call__).parameters
+    return inspect.signature(pipeline_class(class_name).__call__).parameters
 
 
 def _or_default(value: _T | None, otherwise: _T) -> _T:

@@ -34,7 +34,7 @@ from .loras import prompt_tag
 from .modes import PYTORCH, ModeChoices, Modes
 from .output import Output
 from .pipeline import AcceleratedPipeline
-from .request import GenerationParams, GenerationRequest, default_params
+from .request import GenerationParams, GenerationRequest, default_params, needs_image
 
 
 class PipelineService:
@@ -56,6 +56,11 @@ class PipelineService:
         return self._options.device
 
     def generate(self, request: GenerationRequest, modes: Modes, progress: Progress) -> Output:
+        if not request.image and needs_image(self.source.type):
+            raise EngineError(
+                f"{self.source.type.title} starts from an image, and this page takes no files.",
+                remedy='Use "sd-engines generate" with --image.',
+            )
         (params,) = request.resolve(self.source, self._pipeline.pipe)
         options, is_on_pytorch = self.mode_choices.options_for(modes), modes.backend == PYTORCH
         with self._locked(progress):

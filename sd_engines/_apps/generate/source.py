@@ -1,15 +1,17 @@
 """Finds the pipeline that a user names, and downloads it without the code or pickles that come with it."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..._base.errors import EngineError
 from ..._models.family import PipelineType
 from ..._models.loading.checkpoints import refuse_other_files
 from ..._models.loading.location import CONFIG, ModelLocation
+from ..._models.loading.models import read_model
 from ..._models.registry import PIPELINE_TITLES, PIPELINE_TYPES
 from ..._weights.configs import Config, read_config
 from ..._weights.files import open_any
@@ -41,6 +43,11 @@ class PipelineSource:
     @classmethod
     def find(cls, model: str | None, config: str | None = None) -> "PipelineSource":
         """Looks up a model, or the built-in one, without reading its weights."""
+        source = cls._as_labelled(model, config)
+        return replace(source, type=source._type_for_its_denoiser())
+
+    @classmethod
+    def _as_labelled(cls, model: str | None, config: str | None) -> "PipelineSource":
         location = ModelLocation(builtin_model.FOLDER, "shapes") if model is None else _locate(model)
         if location.is_folder:
             if config is not None:
@@ -64,6 +71,29 @@ class PipelineSource:
             )
         skips_t5 = pipeline.repository is not None and "@" not in config
         return cls(location.name, other, pipeline, location.path, skips_t5)
+
+    def _type_for_its_denoiser(self) -> PipelineType:
+        """Only its channels show that a denoiser was trained to inpaint. It fits its base model's folder."""
+        usual = self.type
+        if usual.mask_channels is None or (channels := self._denoisers_channels()) is None:
+            return usual
+        needs_mask = channels[0] == 2 * channels[1] + usual.mask_channels
+        for each in (usual, *PIPELINE_TYPES):
+            if (each.mark, each.needs_mask) == (usual.mark, needs_mask):
+                return each
+        return replace(usual, title=f"{usual.title} inpainting", pipelines=(str(usual.inpainting),) * 2)
+
+    def _denoisers_channels(self) -> tuple[int, int] | None:
+        """Returns the inputs and the outputs, or None for a model whose fault its loading will report."""
+        with contextlib.suppress(EngineError):
+            if self.file:
+                sizes = vars(read_model(self.file).architecture)
+            else:
+                sizes = dict(read_config(self.path / self.type.denoiser / CONFIG))
+            inputs, outputs = sizes.get("in_channels"), sizes.get("out_channels") or sizes.get("in_channels")
+            if isinstance(inputs, int) and isinstance(outputs, int):
+                return inputs, outputs
+        return None
 
     @property
     def path(self) -> Path:
@@ -156,9 +186,8 @@ def _type_of_pipeline(location: ModelLocation) -> PipelineType:
             remedy="If you trust it, load it in Python and pass it to sd_engines.accelerate.",
         )
     for pipeline_type in reversed(PIPELINE_TYPES):
-        if class_name in pipeline_type.pipelines and (
-            not pipeline_type.flag or index.get(pipeline_type.flag)
-        ):
+        classes = [*pipeline_type.pipelines, *filter(None, [pipeline_type.inpainting])]
+        if class_name in classes and (not pipeline_type.flag or index.get(pipeline_type.flag)):
             return pipeline_type
     raise EngineError(
         f"{location} is a {class_name}.",
