@@ -350,7 +350,7 @@ class _Bridge(Bridge[Wan]):
         }
         module: Any = on_meta_device(lambda: WanTransformer3DModel(**config))
         rope = type(module.rope)(model.head_width, module.rope.patch_size, module.rope.max_seq_len)
-        module.rope = rope.to(tensors["proj_out.weight"].device)  # Its tables are not among the weights.
+        module.rope = rope.to(tensors["proj_out.bias"].device)  # Its tables are not among the weights.
         built: torch.nn.Module = with_weights(module, tensors)
         return built
 

@@ -16,6 +16,7 @@ from ..._runtime.readback import Watch
 from ..._runtime.request import Request
 from ..._runtime.self_check import STEPS_IN_AN_IMAGE, Unchecked
 from ..._runtime.step_cache.schedule import Schedule
+from ..._weights.quantised import values_of
 from .bf16 import measure_bf16
 from .compiled import measure_compiled
 from .contenders import BF16, COMPILE, EAGER, Contender, default_contenders, in_order
@@ -69,7 +70,7 @@ def run_benchmark(
         raise EngineError(
             f"PyTorch cannot run the model, so there is nothing to compare with: {reason}."
         ) from reason
-    weight_bytes = sum(tensor.nbytes for tensor in binding.model.weights.values())
+    weight_bytes = sum(values_of(x).nbytes for x in map(binding.model.weights.stored, binding.model.weights))
     rounds = rounds or (_GPU_ROUNDS if device.type == "cuda" else _CPU_ROUNDS)
     steps = steps or (STEPS_IN_AN_IMAGE if device.type == "cuda" else 1)
     harness = Harness(
