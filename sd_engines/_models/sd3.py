@@ -59,6 +59,11 @@ class SD3(MMDiT, Denoiser):
     def bridge(self) -> "_Bridge":
         return _Bridge(self)
 
+    @property
+    def library_layers(self) -> Mapping[str, Sequence[str]]:
+        """The layers that diffusers fuses, and the graph reads in parts."""
+        return _library_layers(self.depth)
+
     def layer_names(self, theirs: Collection[str]) -> Mapping[str, str]:
         layers = _checkpoint_layers(self.depth)
         return {ours: name for name in theirs for ours in layers.get(name, [name])}
@@ -264,8 +269,12 @@ def _last_norms(depth: int) -> tuple[str, str]:
     return f"transformer_blocks.{depth - 1}.norm1_context", "norm_out"
 
 
+def _library_layers(depth: int) -> Mapping[str, Sequence[str]]:
+    return {f"{x}.linear": (f"{x}.scale", f"{x}.shift") for x in _last_norms(depth)}
+
+
 def _from_diffusers(weights: Weights, depth: int) -> Weights:
-    return _by_layer(weights, {f"{x}.linear": (f"{x}.scale", f"{x}.shift") for x in _last_norms(depth)})
+    return _by_layer(weights, _library_layers(depth))
 
 
 def _from_checkpoint(weights: Weights, depth: int) -> Weights:

@@ -5,6 +5,7 @@ alike. That leaves their product as it is, and spreads an outlier channel over i
 """
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ DTYPES = {Precision.INT8: torch.int8, Precision.FP8: torch.float8_e4m3fn}
 GROUPS = (256, 64, 16, 4, 1)
 """The sizes of ConvRot's groups, which are powers of four."""
 SMALLEST_SCALE = 1e-30
+_FP8_DIGITS, _FP8_LEAST_EXPONENT = 4, -5
+"""The significant bits of e4m3, and the exponent that `frexp` gives its smallest normal number."""
+_NOISE_PERIOD = 1_000_003
 
 
 class Storage(NamedTuple):
@@ -46,10 +50,27 @@ class QuantisedWeight:
         scale = (x.abs().amax(tuple(range(1, x.ndim)), keepdim=True) / largest).clamp_(min=SMALLEST_SCALE)
         x = x / scale
         if noise is not None:
-            x += torch.rand(x.shape, generator=noise).to(x.device) - 0.5
+            x += _uniform_like(x, noise) - 0.5
         if storage.precision is Precision.INT8:
             x.round_()
         return cls(x.clamp_(-largest, largest).to(DTYPES[storage.precision]), scale, storage.group)
+
+    def changed_to(self, weight: torch.Tensor, noise: torch.Generator) -> "QuantisedWeight":
+        """Quantises a changed weight in this one's storage.
+
+        It rounds at random, since rounding to the nearest would take most of a small change out again.
+        """
+        if self.values.dtype == torch.int8:
+            return self.of(weight, Storage(Precision.INT8, self.group), noise)
+        x, largest = rotated(weight.float(), self.group), LARGEST[Precision.FP8]
+        # A scale changes only by a power of two, so that a value that has not changed needs no rounding.
+        old = self.row_scales.to(x)[:, None].clamp(min=SMALLEST_SCALE)
+        least = (x.abs().amax(1, keepdim=True) / largest).clamp_(min=SMALLEST_SCALE)
+        scale = old * (least / old).log2_().ceil_().exp2_()
+        x = x / scale
+        steps = (x.frexp().exponent.clamp_(min=_FP8_LEAST_EXPONENT) - _FP8_DIGITS).float().exp2_()
+        x = (x / steps + _uniform_like(x, noise)).floor_() * steps
+        return replace(self, values=x.clamp_(-largest, largest).to(self.values.dtype), scale=scale)
 
     @property
     def shape(self) -> torch.Size:
@@ -101,6 +122,12 @@ def as_floats(x: Stored) -> torch.Tensor:
 def values_of(x: Stored) -> torch.Tensor:
     """Returns the tensor that takes the memory, which for a quantised weight lacks its scales."""
     return x.values if isinstance(x, QuantisedWeight) else x
+
+
+def _uniform_like(x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Draws on the CPU, so that all devices get the same noise. A large tensor repeats it, to save time."""
+    noise = torch.rand(min(x.numel(), _NOISE_PERIOD), generator=generator).to(x.device)
+    return noise.repeat(math.ceil(x.numel() / len(noise)))[: x.numel()].view(x.shape)
 
 
 @functools.cache

@@ -21,8 +21,8 @@ STRENGTH = 0.5
 QUERY = "diffusion_model.blocks.0.self_attn.q"
 
 
-def wan():
-    return dits.wan(num_layers=1, **dits.FULL_HEADS["wan"])
+def wan(**changes):
+    return dits.wan(num_layers=1, **dits.FULL_HEADS["wan"], **changes)
 
 
 def few_step_lora(tensors, table_ending):
@@ -73,11 +73,23 @@ def test_a_difference_for_a_layer_that_the_model_lacks_is_left_out(caplog):
     assert "2 tensors that match no layer" in caplog.text
 
 
+@pytest.mark.parametrize(("trained_on", "used_on"), [(16, 36), (36, 16)])
+def test_wans_first_layer_is_left_out_between_text_and_image_to_video(trained_on, used_on, caplog):
+    source, tensors = (dits.wan_file(wan(in_channels=each)) for each in (trained_on, used_on))
+    lora, _ = few_step_lora(source, ".diff_m")
+    merged = with_loras(read_model(tensors), [(lora, STRENGTH)]).weights
+    assert "are left out: diffusion_model.patch_embedding.diff." in caplog.text
+    assert torch.equal(merged["patch_embedding.weight"], tensors["patch_embedding.weight"])
+    for ours, theirs in (("patch_embedding",) * 2, ("blocks.0.attn1.to_q", "blocks.0.self_attn.q")):
+        expected = tensors[f"{theirs}.bias"] + STRENGTH * lora[f"diffusion_model.{theirs}.diff_b"]
+        torch.testing.assert_close(merged[f"{ours}.bias"], expected)
+
+
 @pytest.mark.parametrize(
     ("lora", "message"),
     [
         ({f"{QUERY}.diff_b": torch.ones(1)}, r"does not fit.*q.diff_b is \[1\], and the model has \[256\]"),
-        ({"patch_embedding.diff": torch.ones(256, 36, 1, 2, 2)}, r"does not fit.*\[256, 16, 1, 2, 2\]"),
+        ({"patch_embedding.diff": torch.ones(128, 36, 1, 2, 2)}, r"does not fit.*\[256, 16, 1, 2, 2\]"),
         ({"blocks.0.self_attn.norm_q.diff_b": torch.ones(256)}, "does not fit.*no such bias"),
         ({f"{QUERY}.diff_b": torch.full([256], math.inf)}, "damaged.*infinity"),
         ({f"{QUERY}.diff_b": torch.ones(256, dtype=torch.int8)}, "holds integers"),

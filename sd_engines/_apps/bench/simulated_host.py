@@ -6,12 +6,16 @@ import torch
 
 from ..._base.device import torch_memory_errors, with_index
 from ..._base.precision import Precision
-from ..._models.dit import DiT
+from ..._models.dit import DiT, renamed_layers
+from ..._models.loading.quantised_modules import quantised_layers, quantised_module
 from ..._models.model import Model
+from ..._models.sd3 import SD3
 from ..._runtime.binding import Binding
 from ..._runtime.parking import Parking
 from ..._runtime.reference import library_module, library_reference, reference_dtype
 from ..._weights.lazy import Weights
+from ..._weights.quantised import Stored, values_of
+from ..._weights.quantised_linear import with_quantised_weights
 from ...hosts._server.layer_watch import LayerWatch
 from ...hosts._server.weight_watch import WeightWatch
 
@@ -34,7 +38,8 @@ class SimulatedHost:
     def take_weights(self) -> None:
         """Hands the current weights to the binding, as a WebUI's hook does when they have changed."""
         self.binding.set_weights(self.binding.model)
-        self._weights = WeightWatch(self.binding.model.weights.values())
+        weights = self.binding.model.weights
+        self._weights = WeightWatch(values_of(weights.stored(name)) for name in weights)
 
     def restore(self, names: Iterable[str]) -> None:
         for name in names:
@@ -49,9 +54,14 @@ class SimulatedHost:
 
 def _module_and_tensors(
     model: Model, device: torch.device, dtype: torch.dtype
-) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+) -> tuple[torch.nn.Module, dict[str, Stored]]:
     """Builds the module on a copy of the weights, since a file's tensors may be mapped from the disk."""
     architecture = model.architecture
+    if isinstance(architecture, DiT | SD3) and quantised_layers(model):
+        module = quantised_module(model, device, dtype)
+        own = Weights.of(with_quantised_weights(module, module.state_dict(keep_vars=True)))
+        own = renamed_layers(own, architecture.library_layers, architecture.weight_shapes)
+        return module, {name: own.stored(name) for name in own}
     copies = Weights(model.weights.shapes, lambda name: model.weights[name].to(device, dtype, copy=True))
     if isinstance(architecture, DiT) and architecture.library_layers:  # Engines read views of fused layers.
         module = library_module(Model(architecture, copies), device, dtype)

@@ -13,7 +13,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ from ..._models.family import PipelineType
 from ..._models.loading.checkpoints import scheduler_overrides
 from ..._models.loading.location import CONFIG
 from ..._models.loading.models import families_in, read_components, read_model
+from ..._models.loading.quantised_modules import quantised_layers, quantised_module
 from ..._models.model import Misfit
 from ..._runtime.reference import library_module
 from ..._weights.configs import read_config
@@ -126,13 +127,16 @@ def _from_file(source: PipelineSource, dtype: torch.dtype) -> Any:
                 )
             else:
                 given[name] = _load_component(config, name, dtype)
-        if model and isinstance(model.architecture, DiT):  # diffusers reads only some of these files' forms
+        if model and quantised_layers(model):
+            given[source.type.denoiser] = quantised_module(model, torch.device("cpu"), dtype)
+        elif model and isinstance(model.architecture, DiT):  # diffusers reads only some of these files' forms
             in_memory = replace(model, weights=model.weights.in_memory())  # since LoRAs are merged in place
             given[source.type.denoiser] = library_module(in_memory, torch.device("cpu"), dtype)
         if config and given.keys() >= {*stored, source.type.denoiser}:
             pipe = _from_pretrained(config, source.type, dtype, given)
         else:
-            with _as_safetensors(file, dtype) as path:
+            to_read = {name for weights in stored.values() for name in weights}
+            with _as_safetensors(file, dtype, to_read if source.type.denoiser in given else None) as path:
                 pipe = pipeline_class(source.type.pipelines[0]).from_single_file(
                     str(path), config=config, torch_dtype=dtype, **given
                 )
@@ -204,11 +208,13 @@ def _only_variant(folder: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def _as_safetensors(file: Path, dtype: torch.dtype) -> Iterator[Path]:
+def _as_safetensors(file: Path, dtype: torch.dtype, to_read: Container[str] | None) -> Iterator[Path]:
     """Yields the file, or a temporary copy where diffusers would unpickle it or could not read it.
 
     diffusers unpickles a file with any other suffix, reads no shards, and opens no name that is not UTF-8.
-    It would also ignore a quantised layer's scales, so the copy has that layer dequantised.
+    It would also ignore a quantised layer's scales, so the copy has that layer dequantised. If it will read
+    only the tensors in `to_read`, other quantised ones keep just what it recognises a model by: their names
+    and their number of columns.
     """
     weights = open_any(file)
     is_plain = weights.are_mapped and file.suffix == ".safetensors" and len(open_file(file)) == len(weights)
@@ -220,9 +226,12 @@ def _as_safetensors(file: Path, dtype: torch.dtype) -> Iterator[Path]:
         quantised = {
             name for name, kind in wanted.types.items() if wanted.has_scales and kind in ("fp8", "int8")
         }
-        size_bytes = sum(math.prod(wanted.shapes[name]) for name in quantised) * dtype.itemsize
+        unread = {name for name in quantised if to_read is not None and name not in to_read}
+        size_bytes = sum(math.prod(wanted.shapes[name]) for name in quantised - unread) * dtype.itemsize
         require_room(torch.device("cpu"), size_bytes, "dequantising the file for diffusers")
-        tensors = {name: x.to(dtype) if name in quantised else x for name, x in wanted.items()}
+        tensors = {name: torch.empty(0, *wanted.shapes[name][1:]) for name in unread}
+        for name in wanted.keys() - unread:
+            tensors[name] = wanted[name].to(dtype) if name in quantised else wanted[name]
         save_file(tensors, path := Path(folder, "model.safetensors"), dict(weights.metadata) or None)
         yield path
 

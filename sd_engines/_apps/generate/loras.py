@@ -17,10 +17,13 @@ from ..._models.lora.deltas import LayerDelta
 from ..._models.lora.files import Lora
 from ..._models.lora.keys import DENOISER
 from ..._models.lora.matching import Delta, match_lora
+from ..._models.lora.merge import requantised
 from ..._models.lora.targets import Target
 from ..._models.registry import families_of
 from ..._models.unet.diffusers_format import checkpoint_names
 from ..._weights.lazy import Weights
+from ..._weights.quantised import QuantisedWeight
+from ..._weights.quantised_linear import with_quantised_weights
 
 _log = logging.getLogger(__name__)
 
@@ -38,21 +41,35 @@ def merge_loras(pipe: Any, pipeline_type: PipelineType, loras: Sequence[Lora]) -
     targets, tensors = {}, {}
     for name, module in modules.items() if loras else ():
         targets[name], tensors[name] = _target(pipeline_type.title, module)
+    stacks: dict[tuple[str, str], list[tuple[Lora, Delta, float]]] = {}
     for lora in loras:
         for component, deltas in match_lora(lora, targets).items():
             for name, (delta, strength) in _scaled_as_in_diffusers(lora, component, deltas).items():
-                tensor = tensors[component][name]
-                with torch_memory_errors():
-                    tensor.copy_(delta.applied(tensor.float(), strength))
-                if not tensor.isfinite().all():
-                    raise EngineError(
-                        f"The LoRA {lora.subject} makes {name} overflow.", remedy="Lower its strength."
-                    )
+                stacks.setdefault((component, name), []).append((lora, delta, strength))
+    for (component, name), stack in stacks.items():
+        with torch_memory_errors():
+            _merge(tensors[component], name, stack)
+
+
+def _merge(weights: Weights, name: str, stack: Sequence[tuple[Lora, Delta, float]]) -> None:
+    """Adds up all the LoRAs first, so that the tensor is rounded only once."""
+    stored, base = weights.stored(name), weights[name]
+    merged = base.float()
+    for lora, delta, strength in stack:
+        merged = delta.applied(merged, strength)
+        if not merged.to(base.dtype).isfinite().all():
+            raise EngineError(f"The LoRA {lora.subject} makes {name} overflow.", remedy="Lower its strength.")
+    if not isinstance(stored, QuantisedWeight):
+        stored.copy_(merged)
+    elif any(lora.strength for lora, *_ in stack):
+        rounded = requantised(weights, name, merged)
+        stored.values.copy_(rounded.values)
+        stored.scale.copy_(rounded.row_scales)
 
 
 def _target(title: str, module: Any) -> tuple[Target, Weights]:
     """Returns the module as a target, and its parameters, or views of them, under that target's names."""
-    weights = Weights.of(dict(module.named_parameters()))
+    weights = Weights.of(with_quantised_weights(module, dict(module.named_parameters())))
     for family in families_of([type(module).__name__]):
         with contextlib.suppress(EngineError):  # a model without engines still takes diffusers' names
             if family.role is Role.DENOISER:

@@ -11,7 +11,6 @@ from ..._weights.lazy import Shape, Weights
 from .files import PeftConfig
 
 _Factors = Mapping[str, torch.Tensor]
-_LATENT_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -112,12 +111,12 @@ class LayerDelta:
             raise damaged("holds NaN or infinity")
         return cls(factors, algorithm, scale, tuple(delta.shape))
 
-    def fits(self, shape: Shape, is_first_layer: bool) -> bool:
-        """Whether the delta fits a weight. In a UNet's first layer it may cover only the latent."""
+    def fits(self, shape: Shape, latent_channels: int | None) -> bool:
+        """Whether the delta fits a weight. In a model's first layer it may cover only the latent."""
         if len(shape) < 2 or self.factors.shapes.get("up_bias", shape[:1]) != shape[:1]:
             return False
         area = math.prod(shape[2:])
-        widths = (shape[1], min(shape[1], _LATENT_CHANNELS)) if is_first_layer else (shape[1],)
+        widths = (shape[1], min(shape[1], latent_channels or shape[1]))
         if self.shape not in [(shape[0], width * area) for width in widths]:
             return False
         channels = (shape[0], self.shape[1] // area)

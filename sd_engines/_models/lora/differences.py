@@ -13,6 +13,7 @@ from .targets import Target
 
 DIFFERENCES = {"diff": "weight", "diff_b": "bias", "w_norm": "weight", "b_norm": "bias"}
 """The kind of tensor that each of these factors is added to. No alpha applies to them."""
+_WANS_FIRST_LAYER = "patch_embedding"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ def read_difference(
 ) -> Iterator[tuple[str, Difference]]:
     """Validates a difference, and yields it under the name of each tensor that it changes, if any."""
     kind = DIFFERENCES[factor]
+    if is_for_other_inputs(lora, key, layer, factor, target):
+        return
     if name := target.find(layer):
         whole = f"{name}.{kind}"
         parts = [(f"{part}.{kind}", rows) for part, rows in target.parts(name)]
@@ -58,6 +61,17 @@ def read_difference(
         )
     for part, rows in parts:
         yield part, Difference(lora.tensors, key, rows)
+
+
+def is_for_other_inputs(lora: Lora, key: str, layer: str, factor: str, target: Target) -> bool:
+    """Whether the tensor is the difference of Wan's first layer, and has another number of input channels.
+
+    People use LoRAs for text to video on image to video, and the reverse. ComfyUI leaves this tensor out.
+    """
+    if factor != "diff" or target.find(layer) != _WANS_FIRST_LAYER:
+        return False
+    found, expected = lora.tensors.shapes[key], target.shapes[f"{_WANS_FIRST_LAYER}.weight"]
+    return found != expected and (found[:1], found[2:]) == (expected[:1], expected[2:])
 
 
 def _is_alike(found: Shape, expected: Shape) -> bool:

@@ -7,7 +7,8 @@ DENOISER = "denoiser"
 """The component that stands for a UNet or a transformer. Text encoders have diffusers' names."""
 
 _DENOISER_PREFIX = re.compile(
-    r"^((lora_unet|lycoris|unet|base_model[._]model|(model\.)?diffusion_model|_orig_mod)[._])+"
+    r"^((lora_unet_(?=_(?!orig_mod))"  # Wan Fun's LoRAs have two underscores there
+    r"|lora_unet|lycoris|unet|base_model[._]model|(model\.)?diffusion_model|_orig_mod)[._])+"
 )
 _TEXT_PREFIXES = {
     "text_encoder": r"lora_te1?[._]|text_encoder\.|(?=text_model\.)",
@@ -23,6 +24,18 @@ _ENDINGS = {
     "mid": r"\.lora_mid\.weight",
     "magnitude": rf"\.lora_magnitude_vector{_ADAPTER_NAME}",
 }
+LINEAR1_QKV = "linear1_qkv"
+"""Stands for the rows of `linear1`, in Flux's single blocks, that give the queries, keys and values."""
+_XLABS_LAYERS = {
+    "qkv_lora1": "img_attn.qkv",
+    "proj_lora1": "img_attn.proj",
+    "qkv_lora2": "txt_attn.qkv",
+    "proj_lora2": "txt_attn.proj",
+    "qkv_lora": LINEAR1_QKV,
+    "proj_lora": "linear2",
+}
+"""XLabs' LoRAs for Flux belong to a block's processor. Each adds to the result of one of its layers."""
+_XLABS_KEY = re.compile(rf"(.*_blocks\.\d+)\.({'|'.join(_XLABS_LAYERS)})\.(down|up)\.weight")
 
 
 class Key(NamedTuple):
@@ -40,6 +53,8 @@ def parse_key(key: str) -> Key:
             component, name = candidate, key[match.end() :]
             break
     name = name.replace(".processor.", ".")
+    if match := _XLABS_KEY.fullmatch(name):
+        return Key(component, f"{match[1]}.{_XLABS_LAYERS[match[2]]}", match[3])
     for factor, ending in _ENDINGS.items():
         if match := re.search(f"({ending})$", name):
             layer = name[: match.start()]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..._base.errors import EngineError
 from .deltas import KNOWN_FACTORS, MATRICES, LayerDelta
-from .differences import DIFFERENCES, Difference, read_difference
+from .differences import DIFFERENCES, Difference, is_for_other_inputs, read_difference
 from .files import Lora
 from .keys import DENOISER, parse_key
 from .targets import Target, transformer_family
@@ -34,6 +34,7 @@ def match_lora(lora: Lora, targets: Mapping[str, Target]) -> dict[str, dict[str,
         for layer, keys in layers[name].items()
         for factor, key in keys.items()
         if not (target.find(layer) or (factor in DIFFERENCES and target.find_table(layer)))
+        or is_for_other_inputs(lora, key, layer, factor, target)
     ]
     model = f"{title} UNet" if targets[DENOISER].is_unet else f"{title} model"
     if not any(deltas.values()) or (layers[DENOISER] and not deltas[DENOISER]):
@@ -134,9 +135,10 @@ def _fitted(lora: Lora, deltas: Mapping[str, LayerDelta], target: Target) -> dic
             if first != layer and _is_checkpoint_name(first) == _is_checkpoint_name(layer):
                 raise _twice(lora, first, layer)
     shapes = {name: target.shapes[f"{name}.weight"] for name in spellings}
-    first_layer = target.find("conv_in")
     if mismatched := [
-        name for name in spellings if not deltas[spellings[name]].fits(shapes[name], name == first_layer)
+        name
+        for name in spellings
+        if not deltas[spellings[name]].fits(shapes[name], target.latent_channels(name))
     ]:
         layer = spellings[mismatched[0]]
         factors = ", ".join(

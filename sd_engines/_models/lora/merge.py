@@ -8,11 +8,12 @@ import torch
 
 from ..._base.errors import EngineError
 from ..._base.precision import Precision
-from ..._weights.lazy import Shape
+from ..._weights.lazy import Shape, Weights
 from ..._weights.quantised import QuantisedWeight, Stored
 from ..architecture import Architecture, Role
 from ..dit import DiT
 from ..model import Model, Source
+from ..storages import storages_for
 from ..unet.architecture import UNetArchitecture
 from ..unet.diffusers_format import diffusers_layers
 from .files import open_lora
@@ -50,7 +51,8 @@ def with_loras(model: Model, loras: Loras) -> Model:
     wholes = {half: name for name, pair in halves.items() for half in pair}
 
     changed = {name for name in model.weights if wholes.get(name, name) in stacks}
-    in_int8 = {name: x for name, x in model.weights.storages.items() if x.precision is Precision.INT8}
+    in_8_bits = {f"{layer}.weight" for layer in storages_for(model, Precision.FP32)}
+    in_8_bits |= {name for name, x in model.weights.storages.items() if x.precision is Precision.INT8}
 
     def merged(name: str) -> torch.Tensor:
         whole = wholes.get(name, name)
@@ -65,14 +67,17 @@ def with_loras(model: Model, loras: Loras) -> Model:
     def read(name: str) -> Stored:
         if name not in changed:
             return model.weights.stored(name)
-        if name not in in_int8:
-            return merged(name)
-        # The base is rounded already, so rounding to the nearest would take most of a small change out again.
-        noise = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        return QuantisedWeight.of(merged(name), in_int8[name], noise)
+        return requantised(model.weights, name, merged(name)) if name in in_8_bits else merged(name)
 
-    weights = model.weights.computed(changed - in_int8.keys(), read)
+    weights = model.weights.computed(changed - in_8_bits, read)
     return replace(model, weights=weights, name=" + ".join(labels))
+
+
+def requantised(weights: Weights, name: str, merged: torch.Tensor) -> QuantisedWeight:
+    """Puts a merged weight back into its 8-bit form, so that it needs no more memory and no other engine."""
+    # The name alone seeds a random model's weight, of which the noise must be independent.
+    noise = torch.Generator().manual_seed(zlib.crc32(f"rounding {name}".encode()))
+    return QuantisedWeight.of(weights.stored(name), weights.storages[name]).changed_to(merged, noise)
 
 
 def _target_and_halves(architecture: Architecture) -> tuple[Target, dict[str, tuple[str, ...]]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from ..._weights.lazy import Shape
 from ..dit import DiT, LayerMap
 from .deltas import LayerDelta
-from .keys import flat
+from .keys import LINEAR1_QKV, flat
 
 _OPTIONAL_PREFIX = re.compile(r"^((lora_)?transformer_(?!blocks_)|text_model_)")
 _TRANSFORMER_FAMILIES = {
@@ -16,6 +16,7 @@ _TRANSFORMER_FAMILIES = {
     # diffusers gives the joint blocks of all of these the same names.
     "SD3, Flux or another transformer model": re.compile(r"^(lora_)?transformer_"),
 }
+_UNET_LATENT_CHANNELS = 4
 _BY_CONTEXT_WIDTH = {768: "SD 1.x", 1024: "SD 2.x", 1280: "SDXL refiner", 2048: "SDXL"}
 _BY_KOHYA_VERSION = {"sd_v1": "SD 1.x", "sd_v2": "SD 2.x", "sdxl_": "SDXL"}
 _READS_CONTEXT = re.compile(r"attn2_to_[kv]$")
@@ -64,6 +65,8 @@ class Target:
         own = (name.removesuffix(".weight") for name in model.weight_shapes if name.startswith("blocks."))
         prefixed = {f"transformer.{name}": [name] for name in own}
         others = {**prefixed, **model.library_layers, **model.original_layers}
+        for name in [name for name in others if name.endswith(".linear1")]:
+            others[name.removesuffix("linear1") + LINEAR1_QKV] = others[name][:3]
         target = cls.with_fused(model.family, model.weight_shapes, others)
         tables = {name: name for name in model.original_tables.values()} | dict(model.original_tables)
         return replace(target, tables={_spelling(x): y for x, y in tables.items() if y in target.shapes})
@@ -79,6 +82,12 @@ class Target:
     @property
     def is_unet(self) -> bool:
         return "conv_in" in self.layers
+
+    def latent_channels(self, layer: str) -> int | None:
+        """For a first layer, the inputs that are the latent. Those of a mask or an image come after them."""
+        if layer == self.find("conv_in"):
+            return _UNET_LATENT_CHANNELS
+        return self.shapes["proj_out.weight"][0] if layer == self.find("x_embedder") else None
 
     def find(self, layer: str) -> str | None:
         return self.layers.get(_spelling(layer))

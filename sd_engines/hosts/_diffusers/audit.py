@@ -15,6 +15,7 @@ import torch
 
 from ..._base.errors import Fallback
 from ..._models.bridge import on_meta_device
+from ..._weights.quantised_linear import QuantisedLinear
 from .._server.audit import Audit
 from .._server.code_review import CodeReview, Fault
 from .._server.layer_watch import Table
@@ -109,6 +110,7 @@ class PipelineAudit(Audit):
 
     def host_places(self) -> Iterator[Path]:
         yield from super().host_places()
+        yield Path(inspect.getfile(QuantisedLinear))
         # Since its version 5, transformers leaves hooks on the layers to collect their outputs.
         yield from (place / "utils" / "output_capturing.py" for place in self.places_of("transformers"))
 

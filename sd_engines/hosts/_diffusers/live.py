@@ -20,6 +20,7 @@ from ..._runtime.binding import Binding
 from ..._runtime.dispatch import Choice
 from ..._runtime.reference import Reference, library_reference, main_dtype
 from ..._weights.lazy import Weights
+from ..._weights.quantised_linear import with_quantised_weights
 from .._server.layer_watch import LayerWatch
 from .._server.live_module import LiveModule, Patches
 from .._server.recognised import joined
@@ -123,7 +124,8 @@ class PipelineModule(LiveModule):
         return None
 
     def _read(self, tensors: dict[str, torch.Tensor]) -> Model:
-        weights, config = Weights.of(as_read(self.module, tensors)), live_config(self._component)
+        weights = Weights.of(with_quantised_weights(self.module, as_read(self.module, tensors)))
+        config = live_config(self._component)
         if has_ip_adapters(config):
             weights = weights.only(lambda name: {PROJECTION, "processor"}.isdisjoint(name.split(".")))
         return self._family.read(weights, config)

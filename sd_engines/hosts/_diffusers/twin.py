@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..._weights.quantised_linear import QuantisedLinear
 from .unwrapping import plain_layer
 
 Counts = Callable[[str], bool]
@@ -37,7 +38,10 @@ def differences(
     while pending:
         path, layer, usual = pending.pop()
         title = f"the layer {path}" if path else own_title
-        if type(layer) is not type(usual):
+        if type(layer) is not type(usual) and (type(layer), type(usual)) != (
+            QuantisedLinear,
+            torch.nn.Linear,
+        ):
             yield f"{title} has become a {type(layer).__name__}"
             continue
         if (layer, "processor") not in reproduced:

@@ -112,10 +112,12 @@ def test_an_engine_serves_only_models_with_its_own_8_bit_layers(store, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_weak_lora_survives_the_rounding_and_needs_no_export(store, tmp_path):
-    _, folder = saved(tmp_path / "model", "convrot")
+@pytest.mark.parametrize(("form", "size"), [("convrot", 4e-5), ("fp8", 24e-5)])
+def test_a_weak_lora_survives_the_rounding_and_needs_no_export(form, size, store, tmp_path):
+    """Each changes a weight by about a tenth of the step between its 8-bit values."""
+    _, folder = saved(tmp_path / "model", form)
     noise = torch.Generator().manual_seed(0)
-    down, up = torch.randn(4, 256, generator=noise), torch.randn(256, 4, generator=noise) * 4e-5
+    down, up = torch.randn(4, 256, generator=noise), torch.randn(256, 4, generator=noise) * size
     lora = {f"transformer.{LAYER}.lora_A.weight": down, f"transformer.{LAYER}.lora_B.weight": up}
     unet = sd_engines.load_unet(folder, store=store.root)
     before, weight = unet(*arguments()), unet._model.weights[f"{LAYER}.weight"]
@@ -124,6 +126,22 @@ def test_a_weak_lora_survives_the_rounding_and_needs_no_export(store, tmp_path):
     assert float(change @ wanted / (wanted @ wanted)) == pytest.approx(1, abs=0.05)
     assert not torch.equal(unet(*arguments()), before)
     assert len(store.engines()) == 1
+
+
+@pytest.mark.parametrize("factor", [1, 0.3, 1.01, 100, 0])
+def test_a_changed_fp8_weight_is_rounded_to_a_neighbour_without_bias(factor):
+    """It has more values than the noise has before it repeats, and every finite value of fp8."""
+    from sd_engines._weights.quantised import QuantisedWeight
+
+    every = torch.arange(-128, 128, dtype=torch.int8).view(torch.float8_e4m3fn)
+    base = QuantisedWeight(every[every.float().isfinite()].expand(8000, -1), torch.tensor(0.003))
+    wanted = base.dequantised() * factor
+    rounded = base.changed_to(wanted, torch.Generator().manual_seed(0))
+    step = wanted.abs() / 8 + rounded.scale / 512
+    assert ((rounded.dequantised() - wanted).abs() <= step).all()
+    assert ((rounded.dequantised() - wanted).mean(0).abs() <= step[0] / 40).all()
+    if factor == 1:
+        assert (rounded.dequantised() != wanted).float().mean() < 1e-4
 
 
 def test_a_joined_layer_is_split_with_its_scales():
