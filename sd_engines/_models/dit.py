@@ -221,7 +221,8 @@ def renamed_layers(
 
 
 def count_blocks(weights: Weights, name: str) -> int:
-    pattern = re.compile(rf"{re.escape(name)}\.(\d+)\.")
+    """Counts the numbered blocks in a list, whose `name` is a regular expression."""
+    pattern = re.compile(rf"{name}\.(\d+)\.")
     return len({match[1] for each in weights if (match := pattern.match(each))})
 
 

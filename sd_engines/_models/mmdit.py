@@ -1,9 +1,7 @@
 """What SD3's transformer and its ControlNets share: MMDiT, where image and text tokens attend jointly."""
 
-import contextlib
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,9 +14,12 @@ from .._graphs.builder import Value
 from .._graphs.layers import Layers
 from .._weights.lazy import Weights
 from .architecture import Architecture, TensorShapes, affine
+from .dit import count_blocks
 from .limits import Limits
 
 USUAL_HEAD_WIDTH = 64
+BLOCK_LISTS = r"\w+_blocks"
+"""Matches the lists of blocks in diffusers, in single files and in ControlNets, which are equally long."""
 IMAGE_LAYERS = ("to_q", "to_k", "to_v", "norm_q", "norm_k")
 TEXT_LAYERS = ("add_q_proj", "add_k_proj", "add_v_proj", "norm_added_q", "norm_added_k")
 _EPS = 1e-6
@@ -237,7 +238,7 @@ class MMDiTWriter:
 
 def read_sizes(weights: Weights, head_width: int) -> dict[str, Any]:
     """Reads the fields of `MMDiT` off tensors that go by diffusers' names."""
-    shapes, depth = weights.shapes, count_blocks(weights)
+    shapes, depth = weights.shapes, count_blocks(weights, BLOCK_LISTS)
     width, in_channels, patch, _ = shapes["pos_embed.proj.weight"]
     return {
         "width": width,
@@ -252,17 +253,3 @@ def read_sizes(weights: Weights, head_width: int) -> dict[str, Any]:
         "in_channels": in_channels,
         "label_width": shapes["time_text_embed.text_embedder.linear_1.weight"][1],
     }
-
-
-def count_blocks(weights: Weights) -> int:
-    return len({match[1] for name in weights if (match := re.match(r"\w+_blocks\.(\d+)", name))})
-
-
-@contextlib.contextmanager
-def reading_shapes() -> Iterator[None]:
-    try:
-        yield
-    except (ArithmeticError, LookupError, ValueError) as error:
-        raise EngineError(
-            f"A tensor of this SD3 model is missing or misshapen ({error}).", remedy="Use a complete one."
-        ) from error

@@ -23,17 +23,9 @@ from .architecture import DrawInputs, GraphSpec, Role, TensorShapes, affine
 from .bridge import Bridge, Translation, on_meta_device, with_weights
 from .call import Examples, Options, Outputs, require
 from .denoiser import PREFIXES, Conditioning, Denoiser, DenoiserCall
+from .dit import count_blocks, reading_shapes
 from .family import Family, PipelineType
-from .mmdit import (
-    IMAGE_LAYERS,
-    TEXT_LAYERS,
-    USUAL_HEAD_WIDTH,
-    MMDiT,
-    MMDiTWriter,
-    count_blocks,
-    read_sizes,
-    reading_shapes,
-)
+from .mmdit import BLOCK_LISTS, IMAGE_LAYERS, TEXT_LAYERS, USUAL_HEAD_WIDTH, MMDiT, MMDiTWriter, read_sizes
 from .model import Model
 
 _CONTROL = "control"
@@ -235,7 +227,7 @@ class _Writer(MMDiTWriter):
 
 def read(weights: Weights, config: Config) -> Model:
     require_reproduced("transformer", config, {"qk_norm": (None, "rms_norm")})
-    weights = _from_diffusers(weights, count_blocks(weights))
+    weights = _from_diffusers(weights, count_blocks(weights, BLOCK_LISTS))
     return _model(weights, config.get("attention_head_dim", USUAL_HEAD_WIDTH))
 
 
@@ -248,13 +240,13 @@ def read_checkpoint(weights: Weights) -> Model | None:
     )
     if (part := next(found, None)) is None:
         return None
-    weights = _from_checkpoint(part, count_blocks(part))
+    weights = _from_checkpoint(part, count_blocks(part, BLOCK_LISTS))
     norm = weights.shapes.get("transformer_blocks.0.attn.norm_q.weight", [USUAL_HEAD_WIDTH])
     return _model(weights, math.prod(norm))
 
 
 def _model(weights: Weights, head_width: int) -> Model:
-    with reading_shapes():
+    with reading_shapes("SD3"):
         sizes = read_sizes(weights, head_width)
         architecture = SD3(
             **sizes,

@@ -18,8 +18,9 @@ from .._weights.lazy import Weights
 from .architecture import GraphSpec, Role, TensorShapes, affine
 from .bridge import Bridge, Translation, on_meta_device, with_weights
 from .call import Examples, NamedCall, Outputs, require
+from .dit import reading_shapes
 from .family import Family
-from .mmdit import USUAL_HEAD_WIDTH, MMDiT, MMDiTWriter, read_sizes, reading_shapes
+from .mmdit import USUAL_HEAD_WIDTH, MMDiT, MMDiTWriter, read_sizes
 from .model import Model
 
 _HINT_LAYER = "pos_embed_input.proj"
@@ -144,7 +145,7 @@ def read(weights: Weights, config: Config) -> Model:
             "This ControlNet has no position embedding of its own.",
             remedy="Accelerate its pipeline, which gives it the transformer's.",
         )
-    with reading_shapes():
+    with reading_shapes("SD3"):
         architecture = SD3ControlNet(
             **read_sizes(weights, config.get("attention_head_dim", USUAL_HEAD_WIDTH)),
             context_width=weights.shapes.get("context_embedder.weight", (0, 0))[1],
