@@ -7,6 +7,7 @@ makers' result. A model that is not stored in an 8-bit engine's precision is qua
 import fnmatch
 import hashlib
 import json
+from collections.abc import Collection
 
 from .._base.precision import Precision
 from .._weights.quantised import GROUPS, Storage
@@ -57,9 +58,10 @@ def storage_key(model: Model, precision: Precision) -> str | None:
     return hashlib.sha256(json.dumps(sorted(storages.items())).encode()).hexdigest()[:16]
 
 
-def comes_in_int8(model: Model) -> bool:
-    """Whether the model's makers run it with INT8 products, so that an engine should by default."""
-    return model.weights.stored_precision is Precision.INT8 and _is_transformer(model.architecture)
+def native_precision(model: Model, offered: Collection[Precision]) -> Precision | None:
+    """Returns INT8 if it is offered and the model's makers run it so. It is then the precision of "auto"."""
+    comes_in_int8 = model.weights.stored_precision is Precision.INT8 and _is_transformer(model.architecture)
+    return Precision.INT8 if comes_in_int8 and Precision.INT8 in offered else None
 
 
 def _usual(architecture: Architecture, precision: Precision) -> Storages:

@@ -14,7 +14,7 @@ from .._base.progress import Progress
 from .._models.architecture import Upsampling
 from .._models.call import Options
 from .._models.model import Model
-from .._models.storages import comes_in_int8
+from .._models.storages import native_precision
 from .._store.engine import Engine, WeightMode
 from .._store.store import is_intact
 from .._weights.quantised import values_of
@@ -55,10 +55,10 @@ class Binding:
         parking: Parking | None = None,
     ) -> None:
         self.model = model
-        self._comes_in_int8 = comes_in_int8(model)
         self.device = with_index(device)
         self.upsampling = upsampling
         self.backends = {each.name: each for each in open_backends(backend, self.device)}
+        self._native_precision = native_precision(model, self._offered)
         self.reference_for = reference_for
         self.encode_prompts: PromptEncoder | None = None
         """The encoder of calibration prompts, which the owner sets if the model has a text encoder."""
@@ -82,8 +82,7 @@ class Binding:
     def usual_precision(self) -> Precision:
         if self.best_backend.device == "cpu":
             return Precision.FP32
-        offered = {each for backend in self.backends.values() for each in backend.precisions}
-        return self.model.architecture.gpu_precision(offered)
+        return self.model.architecture.gpu_precision(self._offered)
 
     def precision_beside(self, dtype: torch.dtype) -> Precision:
         """Returns the precision that "auto" stands for beside a host that computes in `dtype`.
@@ -95,14 +94,16 @@ class Binding:
         overflows = dtype == torch.float16 and self.model.architecture.overflows_fp16
         if self.best_backend.device == "cpu" or overflows:
             return self.usual_precision
-        offered = (each for backend in self.backends.values() for each in backend.precisions)
-        return next((each for each in offered if each.dtype == dtype), self.usual_precision)
+        return next((each for each in self._offered if each.dtype == dtype), self.usual_precision)
 
     @property
     def default_precision(self) -> Precision:
         """The precision of "auto". It is INT8 only for a model that comes so, if a back end has that."""
-        has_int8 = any(Precision.INT8 in backend.precisions for backend in self.backends.values())
-        return Precision.INT8 if has_int8 and self._comes_in_int8 else self.usual_precision
+        return self._native_precision or self.usual_precision
+
+    @property
+    def _offered(self) -> list[Precision]:
+        return [each for backend in self.backends.values() for each in backend.precisions]
 
     def key(self, engine: Engine) -> Hashable:
         backend = self.backends.get(engine.recipe.backend)
@@ -131,7 +132,7 @@ class Binding:
         ours, theirs = self.model.architecture, model.architecture
         assert ours.key == theirs.key
         self.model, self._is_bound = replace(model), False  # with no fingerprint of earlier values
-        self._comes_in_int8 = comes_in_int8(model)
+        self._native_precision = native_precision(model, self._offered)
 
     def trim(self) -> None:
         if self._runner is not None:

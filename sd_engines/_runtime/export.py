@@ -16,7 +16,7 @@ from .._models.architecture import LAYERWISE, Architecture, Role, Upsampling
 from .._models.call import ModelCall
 from .._models.limits import MAX_ELEMENTS
 from .._models.model import Model
-from .._models.storages import comes_in_int8, storage_key
+from .._models.storages import native_precision, storage_key
 from .._store.engine import Engine, Recipe, WeightMode
 from .._store.store import Store
 from .._weights.fingerprint import Fingerprint
@@ -74,8 +74,8 @@ def export_for_gpu(
             "Only TensorRT builds for a named GPU.", remedy="Leave out --gpu-arch, or use --backend trt."
         )
     builder = open_builder(gpu_arch)
-    has_int8 = comes_in_int8(model) and Precision.INT8 in builder.precisions
-    default = Precision.INT8 if has_int8 else model.architecture.gpu_precision(builder.precisions)
+    offered = builder.precisions
+    default = native_precision(model, offered) or model.architecture.gpu_precision(offered)
     request = replace(request, precision=request.precision or default)
     if obstacle := _obstacle(builder, request):
         raise obstacle
