@@ -1,9 +1,6 @@
 """ComfyUI's process, on the CPU and on loopback, with this checkout among its custom nodes."""
 
 import io
-import os
-import subprocess
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +8,7 @@ import numpy as np
 import requests
 from PIL import Image
 
-from tests.webui.server import ENVIRONMENT, free_port
+from tests.support.host_process import ADDRESS, HostProcess
 
 CHECKOUT = Path(__file__).parents[2]
 TIMEOUT_S = 600
@@ -31,51 +28,26 @@ class Result(NamedTuple):
         return np.abs(self.pixels - other.pixels).max()
 
 
-class ComfyUI:
-    """A context manager: ComfyUI answers at `url` from entry to exit, and keeps all its data in `base`."""
+class ComfyUI(HostProcess):
+    """It keeps all its data in `base`."""
+
+    name, timeout_s = "ComfyUI", TIMEOUT_S
 
     def __init__(self, folder, python, base, other_nodes=()):
-        port = free_port()
-        self.url, self.base, self._folder = f"http://127.0.0.1:{port}", base, folder
-        self._command = [python, "main.py", "--cpu", "--listen=127.0.0.1", f"--port={port}"]
-        self._command += [f"--base-directory={base}", "--database-url=sqlite:///:memory:"]
-        self._command += ["--disable-api-nodes", "--use-pytorch-cross-attention"]
-        self.store = base / "webui/models/Engines"
+        self.base, self.store = base, base / "webui/models/Engines"
         (paths := base / "paths.yaml").write_text("webui: {base_path: webui, engines: models/Engines}")
-        self._command.append(f"--extra-model-paths-config={paths}")
+        command = [python, "main.py", "--cpu", f"--listen={ADDRESS}", f"--extra-model-paths-config={paths}"]
+        command += [f"--base-directory={base}", "--database-url=sqlite:///:memory:"]
+        command += ["--disable-api-nodes", "--use-pytorch-cross-attention"]
+        super().__init__(command, folder, base / "log")
         for name in ("custom_nodes", "input"):
             (base / name).mkdir()
         packs = {"sd-engines": CHECKOUT, "test-nodes": Path(__file__).with_name("nodes")}
         for name, target in (packs | {each.name: each for each in other_nodes}).items():
             (base / "custom_nodes" / name).symlink_to(target, target_is_directory=True)
 
-    def __enter__(self):
-        with (self.base / "log").open("wb") as log:
-            self._process = subprocess.Popen(
-                self._command, cwd=self._folder, env=os.environ | ENVIRONMENT, stdout=log, stderr=log
-            )
-        try:
-            self.wait(lambda: "To see the GUI go to" in self.log)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_):
-        self._process.kill()
-        self._process.wait()
-
-    @property
-    def log(self):
-        return (self.base / "log").read_text(encoding="utf-8", errors="replace")
-
-    def wait(self, condition):
-        deadline = time.monotonic() + TIMEOUT_S
-        while not (result := condition()):
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"ComfyUI has stopped or hangs:\n{self.log[-5000:]}")
-            time.sleep(0.1)
-        return result
+    def has_started(self):
+        return "To see the GUI go to" in self.log
 
     def get(self, path, **query):
         answer = requests.get(self.url + path, params=query, timeout=TIMEOUT_S)
