@@ -15,7 +15,10 @@ from .architecture import DrawInputs, GraphSpec, Role, TensorShapes
 from .denoiser import Conditioning
 from .dit import LayerMap
 from .family import Family, PipelineType
-from .flux import Flux, FluxBridge, FluxWriter, from_library, from_original
+from .flux.architecture import Flux
+from .flux.bridge import FluxBridge
+from .flux.graph import FluxWriter
+from .flux.reading import from_library, from_original
 from .model import Model
 
 _MODULATIONS = {
