@@ -9,13 +9,12 @@ import comfy.ops
 import folder_paths
 import torch
 
-from ..._base.errors import Fallback
-from .._server.audit import Audit, check_settings
+from .._ldm.twin import Twin
+from .._server.audit import Audit
 from .._server.layer_watch import Table
 from .weights import RUN_TIME_PATCHES, check_layer_weights
 
 _PACKAGE = Path(comfy.ops.__file__).parent
-_PLAIN_VALUES = (bool, int, float, str)
 
 
 class ComfyAudit(Audit):
@@ -50,22 +49,15 @@ class ComfyAudit(Audit):
         return super().place_of(file)
 
 
-def check_against_config(module: torch.nn.Module, config: Mapping[str, Any]) -> None:
-    """Compares each layer's class and settings with those of a twin that ComfyUI builds without weights."""
-    twin = type(module)(**config, device="meta", operations=comfy.ops.manual_cast)
-    layers, usual_layers = (dict(each.named_modules(remove_duplicate=False)) for each in (module, twin))
-    for path in sorted(layers.keys() | usual_layers.keys()):
-        layer, usual = layers.get(path), usual_layers.get(path)
-        if layer is None or usual is None or type(layer).__name__ != type(usual).__name__:
-            raise Fallback(f"the layer {path} is not as ComfyUI built it")
-        settings = {name: x for name, x in vars(usual).items() if name != "training" and _is_plain(x)}
-        check_settings(layer, settings)
+class ComfyTwin(Twin):
+    def __init__(self, module: torch.nn.Module, config: Mapping[str, Any]) -> None:
+        super().__init__(type(module)(**config, device="meta", operations=comfy.ops.manual_cast))
 
+    def reason_for(self, path: str, layer: torch.nn.Module | None) -> str:
+        return f"the layer {path} is not as ComfyUI built it"
 
-def _is_plain(value: object) -> bool:
-    if dataclasses.is_dataclass(value):  # as Flux's `params`
-        return True
-    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, _PLAIN_VALUES)
+    def is_setting(self, name: str, value: object) -> bool:
+        return dataclasses.is_dataclass(value) or super().is_setting(name, value)  # as Flux's `params`
 
 
 AUDIT = ComfyAudit()

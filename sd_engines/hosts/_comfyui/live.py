@@ -18,13 +18,13 @@ from ..._runtime.binding import Binding
 from ..._runtime.dispatch import Choice
 from ..._runtime.reference import Reference
 from ..._weights.lazy import Weights
-from ..._weights.quantised import QuantisedWeight
+from .._ldm.kitchen import plain_tensors
 from .._ldm.layers import UNetLayers
 from .._ldm.options import check_layer_options
 from .._ldm.structure import check_structure
 from .._server.layer_watch import LayerWatch
 from .._server.live_module import LiveModule, Patches
-from .audit import AUDIT, check_against_config
+from .audit import AUDIT, ComfyTwin
 from .translator import Translator
 from .weights import in_floats, stored_tensors
 
@@ -58,7 +58,7 @@ class ComfyModule(LiveModule):
         for name, value in self._translator.settings.items():
             if (found := self.config.get(name)) != value:
                 raise Fallback(f"the model has {name} {found}, which engines do not reproduce")
-        check_against_config(self.module, self.config)
+        ComfyTwin(self.module, self.config).check(self.module)
         return None
 
     def watch_layers(self) -> LayerWatch:
@@ -70,13 +70,12 @@ class ComfyModule(LiveModule):
         except EngineError as error:
             raise EngineError(" ".join(filter(None, [_install.failure(), str(error)]))) from None
         AUDIT.check_weights(self.module)
-        return self._translator.read(self.module, Weights.of(stored_tensors(self.module)))
+        if (model := self._translator.read(self.module, Weights.of(stored_tensors(self.module)))) is None:
+            raise EngineError("The transformer's layers are not those of a family that has engines.")
+        return model
 
     def tensors(self) -> list[torch.Tensor]:
-        tensors: list[torch.Tensor] = []
-        for x in stored_tensors(self.module).values():
-            tensors += (x.values, x.scale) if isinstance(x, QuantisedWeight) else (x,)
-        return tensors
+        return plain_tensors(stored_tensors(self.module).values())
 
     def reference(self, architecture: Architecture) -> Reference:
         module, dtype, run = self.module, self.lead.dtype, self._translator.run

@@ -5,18 +5,25 @@ from typing import Any, ClassVar
 
 import torch
 from comfy.ldm.common_dit import pad_to_patch_size
-from torch.nn import functional
 
-from ..._base.errors import EngineError
-from ..._models import anima, flux, flux2, sd3, wan, z_image
+from ..._models import anima, flux, sd3, wan, z_image
 from ..._models.bridge import Translation
 from ..._models.call import Outputs
 from ..._models.denoiser import DenoiserCall
-from ..._models.latent_dit import PATCH, patches_of
+from ..._models.latent_dit import patches_of
 from ..._models.model import Model
 from ..._weights.lazy import Weights
 from .._ldm.control import Control
 from .._ldm.options import check_options
+from .._ldm.transformers import (
+    anima_arguments,
+    flux_arguments,
+    padded_tokens,
+    read_flux,
+    read_z_image,
+    translate_latent,
+    z_image_arguments,
+)
 from .audit import AUDIT
 from .translator import Translator
 
@@ -28,8 +35,8 @@ class SD3(Translator):
     method = "forward"
 
     @classmethod
-    def read(cls, module: Any, weights: Weights) -> Model:
-        return _found(sd3.read_checkpoint(weights))
+    def read(cls, module: Any, weights: Weights) -> Model | None:
+        return sd3.read_checkpoint(weights)
 
     def translate(
         self,
@@ -56,11 +63,9 @@ class Flux(Translator):
     method = "forward_orig"
 
     @classmethod
-    def read(cls, module: Any, weights: Weights) -> Model:
-        rope = {"rope_widths": tuple(module.params.axes_dim), "rope_theta": module.params.theta}
-        if module.params.global_modulation:
-            return _found(flux2.read_checkpoint(weights, flux2.Flux2(**rope)))
-        return _found(flux.read_checkpoint(weights, flux.Flux(**rope)))
+    def read(cls, module: Any, weights: Weights) -> Model | None:
+        params = module.params
+        return read_flux(weights, params.axes_dim, params.theta, params.global_modulation)
 
     def translate(
         self,
@@ -86,7 +91,7 @@ class Flux(Translator):
             """A ControlNet may leave out blocks, and adds nothing to the tokens of reference images."""
             given, shape = (control or {}).get(name, [])[:depth], (*img.shape[:2], model.width)
             padded = [
-                img.new_zeros(()).expand(shape) if x is None else _padded(x, shape[1])
+                img.new_zeros(()).expand(shape) if x is None else padded_tokens(x, call)
                 for x in (*given, *[None] * (depth - len(given)))
             ]
             return padded if any(x is not None for x in given) else []
@@ -96,41 +101,18 @@ class Flux(Translator):
 
     @classmethod
     def run(cls, module: Any, model: flux.Flux, call: DenoiserCall, dtype: torch.dtype) -> Outputs:
-        cast, depth = call.map(lambda x: x.to(dtype)), model.double_depth
-        image_ids, text_ids = (
-            x.expand(len(call.latent), -1, -1) for x in model.example_ids(call.shape, call.latent.device)
-        )
-        residuals = [cast.extra.get(f"control.{index}") for index in range(len(model.blocks))]
-        timesteps, guidance = (None if x is None else x / 1000 for x in (call.timesteps, call.guidance))
-        arguments = cast.latent, image_ids, cast.context, text_ids, timesteps, cast.y, guidance
+        extra, depth = call.map(lambda x: x.to(dtype)).extra, model.double_depth
+        residuals = [extra.get(f"control.{index}") for index in range(len(model.blocks))]
         control = {"input": residuals[:depth], "output": residuals[depth:]}
-        return [type(module).forward_orig(module, *arguments, control)]
-
-
-def _padded(tokens: torch.Tensor, count: int) -> torch.Tensor:
-    return tokens if tokens.shape[1] >= count else functional.pad(tokens, (0, 0, 0, count - tokens.shape[1]))
-
-
-def _found(model: Model | None) -> Model:
-    if model is None:
-        raise EngineError("The transformer's layers are not those of a family that has engines.")
-    return model
+        return [type(module).forward_orig(module, *flux_arguments(model, call, dtype), control)]
 
 
 class _LatentDiT(Translator):
     """A transformer that ComfyUI calls with a latent, which it pads to whole patches."""
 
     def _translation(self, x: torch.Tensor, options: _Options, *others: object) -> Translation:
-        """`others` are the arguments that follow the latent in the architecture's `call_at`."""
         check_options(options, AUDIT, self.noun)
-        model, video = self.architecture, x if x.ndim == 5 else x[:, :, None]
-        call = model.call_at(pad_to_patch_size(video, (1, PATCH, PATCH)), *others)
-
-        def finish(outputs: Outputs) -> object:
-            result = model.unpatchified(outputs[0], call)[..., : x.shape[-2], : x.shape[-1]]
-            return result if x.ndim == 5 else result[:, :, 0]
-
-        return Translation(call, finish)
+        return translate_latent(self.architecture, pad_to_patch_size, x, *others)
 
 
 class ZImage(_LatentDiT):
@@ -139,13 +121,8 @@ class ZImage(_LatentDiT):
     settings: ClassVar = {"z_image_modulation": True, "pad_tokens_multiple": 32, "time_scale": 1000}
 
     @classmethod
-    def read(cls, module: Any, weights: Weights) -> Model:
-        rope, layer = module.rope_embedder, module.layers[0]
-        qk_eps = layer.attention.q_norm.eps or torch.finfo(torch.float32).eps
-        usual = z_image.ZImage(
-            rope_widths=tuple(rope.axes_dim), rope_theta=rope.theta, eps=layer.ffn_norm1.eps, qk_eps=qk_eps
-        )
-        return _found(z_image.read_checkpoint(weights, usual))
+    def read(cls, module: Any, weights: Weights) -> Model | None:
+        return read_z_image(module, weights)
 
     def translate(
         self,
@@ -160,13 +137,10 @@ class ZImage(_LatentDiT):
 
     @classmethod
     def run(cls, module: Any, model: z_image.ZImage, call: DenoiserCall, dtype: torch.dtype) -> Outputs:
-        assert call.mask is not None
-        length = int(call.mask[0, -call.context.shape[1] :].sum())
-        latent, context = model.unpatchified(call.latent, call)[:, :, 0], call.context[:, :length]
-        result = type(module)._forward(
-            module, latent.to(dtype), call.timesteps / 1000, context.to(dtype), length, transformer_options={}
-        )
-        return [_padded(patches_of(result[:, :, None]), call.latent.shape[1])]
+        latent, sigmas, caption = z_image_arguments(model, call, dtype)
+        length = caption.shape[1]
+        result = type(module)._forward(module, latent, sigmas, caption, length, transformer_options={})
+        return [padded_tokens(patches_of(result[:, :, None]), call)]
 
 
 class Anima(_LatentDiT):
@@ -179,8 +153,8 @@ class Anima(_LatentDiT):
     }
 
     @classmethod
-    def read(cls, module: Any, weights: Weights) -> Model:
-        return _found(anima.read_checkpoint(weights))
+    def read(cls, module: Any, weights: Weights) -> Model | None:
+        return anima.read_checkpoint(weights)
 
     def translate(
         self,
@@ -194,13 +168,8 @@ class Anima(_LatentDiT):
 
     @classmethod
     def run(cls, module: Any, model: anima.Anima, call: DenoiserCall, dtype: torch.dtype) -> Outputs:
-        latent, context = model.unpatchified(call.latent, call).to(dtype), call.context.to(dtype)
-        mask = latent[:, -1]  # which a self-check's extreme inputs fill too
-        return [
-            patches_of(
-                type(module)._forward(module, latent[:, :-1], call.timesteps / 1000, context, None, mask)
-            )
-        ]
+        *arguments, mask = anima_arguments(model, call, dtype)
+        return [patches_of(type(module)._forward(module, *arguments, None, mask))]
 
 
 class Wan(_LatentDiT):
@@ -208,8 +177,8 @@ class Wan(_LatentDiT):
     settings: ClassVar = {"patch_size": (1, 2, 2), "eps": 1e-6}
 
     @classmethod
-    def read(cls, module: Any, weights: Weights) -> Model:
-        return _found(wan.read_checkpoint(weights, wan.Wan(head_width=module.dim // module.num_heads)))
+    def read(cls, module: Any, weights: Weights) -> Model | None:
+        return wan.read_checkpoint(weights, wan.Wan(head_width=module.dim // module.num_heads))
 
     def translate(
         self,

@@ -36,7 +36,8 @@ class Translator(ABC):
 
     @classmethod
     @abstractmethod
-    def read(cls, module: Any, weights: Weights) -> Model: ...
+    def read(cls, module: Any, weights: Weights) -> Model | None:
+        """Returns None for a model of another family that ComfyUI builds from the same class."""
 
     @classmethod
     @abstractmethod

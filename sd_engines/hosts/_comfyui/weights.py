@@ -1,17 +1,14 @@
 """Reads a module's tensors in place, including those that ComfyUI keeps in 8 bits."""
 
-import contextlib
 from contextlib import AbstractContextManager
 
 import torch
 
 from ..._base.errors import Fallback
 from ..._weights.quantised import Stored
-from .._ldm.kitchen import UNKNOWN_FORM, as_stored
-from .._server.recognised import attributes_set
+from .._ldm.kitchen import UNKNOWN_FORM, as_stored, dequantising, operations_of
 
 RUN_TIME_PATCHES = ("weight_function", "bias_function")
-# ComfyUI nests its layer classes in one class for each way of storing weights.
 _OPERATIONS = ("", "disable_weight_init", "manual_cast", "fp8_ops", "MixedPrecisionOps")
 
 
@@ -32,20 +29,14 @@ def check_layer_weights(layer: torch.nn.Module) -> None:
         raise Fallback("ComfyUI applies LoRAs as each layer runs, as it does with little memory")
     if (weight := layer._parameters.get("weight")) is None:
         return
-    if _operations(layer) == "ControlLoraOps":
+    if operations_of(layer) == "ControlLoraOps":
         raise Fallback("engines do not run Control-LoRAs in ComfyUI")
     as_stored(weight)
     if getattr(layer, "pre_quant_scale", None) is not None:
         raise Fallback(UNKNOWN_FORM)
-    if (operations := _operations(layer)) not in _OPERATIONS:
+    if (operations := operations_of(layer)) not in _OPERATIONS:
         raise Fallback(f"the model's layers come from {operations}, which engines do not reproduce")
 
 
 def in_floats(module: torch.nn.Module) -> AbstractContextManager[object]:
-    """Keeps 8-bit layers from rounding their inputs. They dequantise a weight that has a function."""
-    layers = [x for x in module.modules() if _operations(x) in ("fp8_ops", "MixedPrecisionOps")]
-    return attributes_set(layers, weight_function=[torch.detach]) if layers else contextlib.nullcontext()
-
-
-def _operations(layer: torch.nn.Module) -> str:
-    return ("", *type(layer).__qualname__.split("."))[-2]
+    return dequantising(module, "fp8_ops", "MixedPrecisionOps")

@@ -4,23 +4,26 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 
-from ..._base.errors import Fallback
+from ..._base.errors import Fallback, one_line
+from .._ldm.twin import Twin
 from .._server.code_review import CodeReview
 from .._server.layer_watch import Table
 from .._webui.audit import WebUIAudit
 from .._webui.components import BY_CLASS
 from .._webui.control_lora import low_rank_layers
 from .fork import FORK, code
-from .twin import check_against_twin
 from .weights import check_plain_weight, stored_tensors
 
 _MODEL_CODE = (FORK.unet, FORK.controlnet, FORK.control_units, *FORK.layers)
 _NEO_8_BIT_LAYERS = "backend.operations_mixed_precision"
 _RUN_TIME_PATCHES = ("forge_online_loras", "weight_function", "bias_function")
+
+_twins: WeakKeyDictionary[torch.nn.Module, Twin] = WeakKeyDictionary()
 
 
 class ForgeAudit(WebUIAudit):
@@ -60,7 +63,9 @@ class ForgeAudit(WebUIAudit):
             return
         for layer in module.modules():
             self.check_layer(layer, review)
-        check_against_twin(module)
+        if module not in _twins:
+            _twins[module] = _ForgeTwin(module)
+        _twins[module].check(module)
 
     def library_places(self) -> Iterator[Path]:
         """A Control-LoRA's layers import a context manager. The function inside it is still reviewed."""
@@ -79,3 +84,18 @@ class ForgeAudit(WebUIAudit):
         yield from super().tables(module)
         patches = (getattr(layer, name, None) for layer in module.modules() for name in _RUN_TIME_PATCHES)
         yield from {id(each): each for each in patches if isinstance(each, list | dict)}.values()
+
+
+class _ForgeTwin(Twin):
+    def __init__(self, module: Any) -> None:
+        try:
+            with torch.device("meta"):
+                built = type(module)(**module.config)
+        except Exception as error:
+            raise Fallback(
+                f"the transformer cannot be compared with its config ({one_line(error, 120)})"
+            ) from None
+        super().__init__(built)
+
+    def is_setting(self, name: str, value: object) -> bool:
+        return name == "eps" or super().is_setting(name, value)  # which may be None

@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
-from ..._models import flux, flux2
+from ..._models import flux
 from ..._models.bridge import Translation
 from ..._models.call import Outputs
 from ..._models.denoiser import DenoiserCall
 from ..._models.model import Model
 from ..._weights.lazy import Weights
+from .._ldm.transformers import flux_arguments, read_flux
 from .translator import Translator
-
-_TIME_FACTOR = 1000
 
 
 class Flux(Translator[flux.Flux]):
@@ -26,10 +25,8 @@ class Flux(Translator[flux.Flux]):
 
     @classmethod
     def read(cls, module: Any, weights: Weights) -> Model | None:
-        widths, theta = tuple(module.pe_embedder.axes_dim), module.pe_embedder.theta
-        if getattr(module, "global_modulation", False):
-            return flux2.read_checkpoint(weights, flux2.Flux2(rope_widths=widths, rope_theta=theta))
-        return flux.read_checkpoint(weights, flux.Flux(rope_widths=widths, rope_theta=theta))
+        rope, is_flux2 = module.pe_embedder, getattr(module, "global_modulation", False)
+        return read_flux(weights, rope.axes_dim, rope.theta, is_flux2)
 
     def translate(
         self,
@@ -46,10 +43,5 @@ class Flux(Translator[flux.Flux]):
         return Translation(call, lambda outputs: outputs[0])
 
     def run(self, module: Any, call: DenoiserCall, dtype: torch.dtype) -> Outputs:
-        cast, batch = call.map(lambda x: x.to(dtype)), len(call.latent)
-        ids = self.model.example_ids(call.shape, call.latent.device)
-        image_ids, text_ids = (x.expand(batch, -1, -1) for x in ids)
-        timesteps = call.timesteps / _TIME_FACTOR
-        guidance = None if call.guidance is None else call.guidance / _TIME_FACTOR
         method = getattr(type(module), self.method_of(type(module)))
-        return [method(module, cast.latent, image_ids, cast.context, text_ids, timesteps, cast.y, guidance)]
+        return [method(module, *flux_arguments(self.model, call, dtype))]

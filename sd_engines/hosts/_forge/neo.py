@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from ..._base.errors import EngineError, Fallback
 from ..._models import anima, wan, z_image
@@ -15,6 +14,13 @@ from ..._models.denoiser import DenoiserCall
 from ..._models.latent_dit import LAST_TIMESTEP, PATCH, patches_of
 from ..._models.model import Model
 from ..._weights.lazy import Weights
+from .._ldm.transformers import (
+    anima_arguments,
+    padded_tokens,
+    read_z_image,
+    translate_latent,
+    z_image_arguments,
+)
 from .._server.audit import check_settings
 from .._server.recognised import attributes_set
 from .fork import code
@@ -31,33 +37,19 @@ class ZImage(Translator[z_image.ZImage]):
         if "cap_pad_token" not in weights:  # Lumina 2
             return None
         check_settings(module, {"patch_size": PATCH, "pad_tokens_multiple": 32, "time_scale": LAST_TIMESTEP})
-        rope, block = module.rope_embedder, module.get_submodule("layers.0")
-        usual = z_image.ZImage(
-            rope_widths=tuple(rope.axes_dim),
-            rope_theta=rope.theta,
-            eps=block.ffn_norm1.eps,
-            qk_eps=block.attention.q_norm.eps or torch.finfo(torch.float32).eps,
-        )
-        return z_image.read_checkpoint(weights, usual)
+        return read_z_image(module, weights)
 
     def translate(
         self, _module: object, x: torch.Tensor, timesteps: torch.Tensor, context: torch.Tensor
     ) -> Translation:
         _require_no_references()
-        *_, height, width = require("The latent", x, "batch", "channels", "height", "width").shape
-        call = self.model.call_at(_padded(x[:, :, None]), timesteps, context)
-        return Translation(call, lambda out: self.model.unpatchified(out[0], call)[:, :, 0, :height, :width])
+        require("The latent", x, "batch", "channels", "height", "width")
+        return translate_latent(self.model, code("backend.utils").pad_to_patch_size, x, timesteps, context)
 
     def run(self, module: Any, call: DenoiserCall, dtype: torch.dtype) -> Outputs:
-        assert call.mask is not None
-        length = int(call.mask[0, -call.context.shape[1] :].sum())
-        latent, context = self.model.unpatchified(call.latent, call)[:, :, 0], call.context[:, :length]
-        sigmas = call.timesteps / LAST_TIMESTEP
-        result = type(module).forward(
-            module, latent.to(dtype), sigmas, context.to(dtype), transformer_options={}
-        )
-        tokens = patches_of(result[:, :, None])
-        return [functional.pad(tokens, (0, 0, 0, call.latent.shape[1] - tokens.shape[1]))]
+        arguments = z_image_arguments(self.model, call, dtype)
+        result = type(module).forward(module, *arguments, transformer_options={})
+        return [padded_tokens(patches_of(result[:, :, None]), call)]
 
 
 class Anima(Translator[anima.Anima]):
@@ -76,20 +68,21 @@ class Anima(Translator[anima.Anima]):
         self, module: Any, x: torch.Tensor, timesteps: torch.Tensor, context: torch.Tensor
     ) -> Translation:
         _require_no_references()
-        *_, height, width = require("The latent", x, "batch", "channels", "frames", "height", "width").shape
-        call = self.model.call_at(_padded(x), timesteps, context)
+        require("The latent", x, "batch", "channels", "frames", "height", "width")
+        pad = code("backend.utils").pad_to_patch_size
+        call, finish, _ = translate_latent(self.model, pad, x, timesteps, context)
+        assert isinstance(call, DenoiserCall)
         tokens = x.new_empty(1, *self.model.grid_of(call), 0)
         without_fps = dict.fromkeys(
             {"fps"} & inspect.signature(module.pos_embedder.forward).parameters.keys()
         )
-        call = _with_rotations(call, module.pos_embedder(tokens, device=x.device, **without_fps)[None])
-        return Translation(call, lambda out: self.model.unpatchified(out[0], call)[..., :height, :width])
+        rotations = module.pos_embedder(tokens, device=x.device, **without_fps)
+        return Translation(_with_rotations(call, rotations[None]), finish)
 
     def run(self, module: Any, call: DenoiserCall, dtype: torch.dtype) -> Outputs:
-        latent, context = self.model.unpatchified(call.latent, call).to(dtype), call.context.to(dtype)
-        arguments = latent[:, :-1], call.timesteps / LAST_TIMESTEP, context
+        *arguments, mask = anima_arguments(self.model, call, dtype)
         with attributes_set([module.pos_embedder], forward=lambda *_, **__: _rotations(call)[0]):
-            return [patches_of(type(module).forward(module, *arguments, padding_mask=latent[:, -1]))]
+            return [patches_of(type(module).forward(module, *arguments, padding_mask=mask))]
 
 
 class Wan(Translator[wan.Wan]):
@@ -121,12 +114,6 @@ class Wan(Translator[wan.Wan]):
         return [
             patches_of(type(module).forward_orig(module, *arguments, freqs=freqs, transformer_options={}))
         ]
-
-
-def _padded(latent: torch.Tensor) -> torch.Tensor:
-    """Pads an odd side to whole patches with the host's own function."""
-    padded: torch.Tensor = code("backend.utils").pad_to_patch_size(latent, (1, PATCH, PATCH))
-    return padded
 
 
 def _require_no_references() -> None:

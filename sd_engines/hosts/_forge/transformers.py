@@ -14,7 +14,7 @@ from ..._models.call import ModelCall, Outputs
 from ..._models.model import Model
 from ..._runtime.reference import Reference
 from ..._weights.lazy import Weights
-from ..._weights.quantised import QuantisedWeight
+from .._ldm.kitchen import plain_tensors
 from .._ldm.options import check_options
 from .._server.arguments import given_arguments, taken_by
 from .._server.wrapping import wrap
@@ -41,10 +41,7 @@ class ForgeTransformer(WebUIModule):
         self.may_park_weights = all(type(x) is torch.nn.Parameter for x in module.parameters())
 
     def tensors(self) -> list[torch.Tensor]:
-        tensors: list[torch.Tensor] = []
-        for x in stored_tensors(self.module).values():
-            tensors += (x.values, x.scale) if isinstance(x, QuantisedWeight) else (x,)
-        return tensors
+        return plain_tensors(stored_tensors(self.module).values())
 
     def reference(self, architecture: Architecture) -> Reference:
         module, dtype = self.module, self.precision().dtype

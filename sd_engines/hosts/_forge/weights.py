@@ -7,10 +7,9 @@ import torch
 
 from ..._base.errors import Fallback
 from ..._weights.quantised import QuantisedWeight, Stored
-from .._ldm.kitchen import UNKNOWN_FORM, as_stored
-from .._server.recognised import attributes_set
+from .._ldm.kitchen import UNKNOWN_FORM, as_stored, dequantising, operations_of
 
-# A host nests its layer classes in one class for each way of storing weights. These at most cast them.
+# The layers of these classes at most cast their weights.
 _PLAIN_OPERATIONS = ("", "ForgeOperations", "disable_weight_init", "manual_cast")
 _MIXED_OPERATIONS = "MixedPrecisionOps"
 _SCALES = ("scale_weight", "input_scale")
@@ -21,7 +20,7 @@ def check_plain_weight(layer: torch.nn.Module, is_low_rank: bool) -> None:
     """Raises `Fallback` unless a layer of a UNet or of a VAE computes with plain floats."""
     if not isinstance(weight := getattr(layer, "weight", None), torch.Tensor):
         return
-    operations = "" if is_low_rank else _operations(layer)
+    operations = "" if is_low_rank else operations_of(layer)
     if operations == "ControlLoraOps":
         raise Fallback("a Control-LoRA's layer is in a model that is no ControlNet")
     is_plain = operations in _PLAIN_OPERATIONS and type(weight) in (torch.nn.Parameter, torch.Tensor)
@@ -41,13 +40,11 @@ def stored_tensors(transformer: torch.nn.Module) -> dict[str, Stored]:
 
 
 def in_floats(transformer: torch.nn.Module) -> AbstractContextManager[object]:
-    """Keeps Neo's 8-bit layers from rounding their inputs. They dequantise a weight that has a function."""
-    layers = [x for x in transformer.modules() if _operations(x) == _MIXED_OPERATIONS]
-    return attributes_set(layers, weight_function=[torch.detach])
+    return dequantising(transformer, _MIXED_OPERATIONS)
 
 
 def _weight_of(layer: Any) -> Stored:
-    if _operations(layer) not in (*_PLAIN_OPERATIONS, _MIXED_OPERATIONS):
+    if operations_of(layer) not in (*_PLAIN_OPERATIONS, _MIXED_OPERATIONS):
         raise Fallback(UNKNOWN_FORM)
     if getattr(layer, "pre_quant_scale", None) is not None:
         raise Fallback(UNKNOWN_FORM)
@@ -62,7 +59,3 @@ def _weight_of(layer: Any) -> Stored:
             '"Diffusion in Low Bits"'
         )
     return QuantisedWeight(weight, scale)
-
-
-def _operations(layer: torch.nn.Module) -> str:
-    return ("", *type(layer).__qualname__.split("."))[-2]

@@ -1,11 +1,14 @@
 """Reads comfy-kitchen's quantised tensors, in which ComfyUI and Forge Neo hold their weights, in place."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from ..._base.errors import Fallback
 from ..._weights.quantised import GROUPS, QuantisedWeight, Stored
+from .._server.recognised import attributes_set
 
 UNKNOWN_FORM = "the model's weights are quantised in a form that engines do not read, such as GGUF or 4 bits"
 
@@ -27,3 +30,22 @@ def as_stored(x: Any) -> Stored:
     if is_reordered or not is_known or values.shape != x.shape:
         raise Fallback(UNKNOWN_FORM)
     return QuantisedWeight(values, params.scale, group)
+
+
+def plain_tensors(stored: Iterable[Stored]) -> list[torch.Tensor]:
+    """Lists the tensors, with a quantised weight as its values and its scale."""
+    tensors: list[torch.Tensor] = []
+    for x in stored:
+        tensors += (x.values, x.scale) if isinstance(x, QuantisedWeight) else (x,)
+    return tensors
+
+
+def operations_of(layer: torch.nn.Module) -> str:
+    """Names the class that the layer's class is nested in. A host has one for each way of storing weights."""
+    return ("", *type(layer).__qualname__.split("."))[-2]
+
+
+def dequantising(module: torch.nn.Module, *operations: str) -> AbstractContextManager[object]:
+    """Keeps these 8-bit layers from rounding their inputs. They dequantise a weight that has a function."""
+    layers = [layer for layer in module.modules() if operations_of(layer) in operations]
+    return attributes_set(layers, weight_function=[torch.detach])
