@@ -207,3 +207,12 @@ def test_an_fp8_model_builds_for_a_gpu_without_that_type(store, tmp_path):
         store, quantised.save(tmp_path, module, *quantised.quantise(module, "fp8")), 86, profile=SMALL
     )
     assert "for 8-bit weights" in engine.recipe.traits
+
+
+@pytest.mark.slow
+@needs_no_driver
+@pytest.mark.parametrize(("gpu_arch", "precision"), [(89, Precision.INT8), (75, Precision.FP16)])
+def test_an_int8_model_builds_in_int8_for_a_gpu_that_has_it(gpu_arch, precision, store, tmp_path):
+    module = quantised.transformer()
+    folder = quantised.save(tmp_path, module, *quantised.quantise(module, "convrot"))
+    assert build(store, folder, gpu_arch, profile=SMALL).recipe.precision is precision
