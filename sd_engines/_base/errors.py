@@ -88,6 +88,11 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def with_article(class_name: str) -> str:
+    """Puts "a" or "an" before a class's name. A first U is taken to be spoken as in UNet."""
+    return f"{'an' if class_name.startswith(tuple('AEIO')) else 'a'} {class_name}"
+
+
 def require_extra(extra: str, module: str, purpose: str) -> None:
     try:
         importlib.import_module(module)

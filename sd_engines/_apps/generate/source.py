@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..._base.errors import EngineError
+from ..._base.errors import EngineError, with_article
 from ..._models.family import PipelineType
 from ..._models.loading.checkpoints import refuse_other_files
 from ..._models.loading.location import CONFIG, ModelLocation
@@ -190,7 +190,7 @@ def _type_of_pipeline(location: ModelLocation) -> PipelineType:
         if class_name in classes and (not pipeline_type.flag or index.get(pipeline_type.flag)):
             return pipeline_type
     raise EngineError(
-        f"{location} is a {class_name}.",
+        f"{location} is {with_article(str(class_name))}.",
         remedy=f"Use a text-to-image or text-to-video pipeline of {PIPELINE_TITLES}; for others, "
         "call sd_engines.accelerate from Python.",
     )

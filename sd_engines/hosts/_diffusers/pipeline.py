@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..._base.errors import EngineError
+from ..._base.errors import EngineError, with_article
 from ..._base.precision import Precision
 from ..._models.family import Family
 from ..._models.registry import families_of
@@ -113,7 +113,7 @@ def _tell_of_the_rest(pipe: object) -> None:
         if families:
             reason = "this pipeline shares models with an accelerated one, but was not passed to accelerate"
         else:
-            reason = f"there are no engines for a {type(component).__name__}"
+            reason = f"there are no engines for {with_article(type(component).__name__)}"
         level = logging.WARNING if name.startswith(_USUALLY_ON_ENGINES) else logging.INFO
         _log.log(level, "SD Engines leaves the %s on PyTorch: %s.", name, reason)
 

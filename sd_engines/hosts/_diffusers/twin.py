@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..._base.errors import with_article
 from ..._weights.quantised_linear import QuantisedLinear
 from .unwrapping import plain_layer
 
@@ -42,7 +43,7 @@ def differences(
             QuantisedLinear,
             torch.nn.Linear,
         ):
-            yield f"{title} has become a {type(layer).__name__}"
+            yield f"{title} has become {with_article(type(layer).__name__)}"
             continue
         if (layer, "processor") not in reproduced:
             yield from _processor_differences(title, layer, usual, counts)

@@ -266,7 +266,7 @@ def test_a_kind_of_vae_without_engines_says_so_once(is_replaced_first, accelerat
     for _ in range(2):
         draw(accelerate(pipe) if is_replaced_first else pipe)
     (warning,) = warned()
-    assert warning.endswith("leaves the vae on PyTorch: there are no engines for a AsymmetricAutoencoderKL.")
+    assert warning.endswith("leaves the vae on PyTorch: there are no engines for an AsymmetricAutoencoderKL.")
 
 
 def test_a_step_cache_that_is_dropped_with_its_engine_says_so_once(accelerate, warned):
