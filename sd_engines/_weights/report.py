@@ -29,6 +29,11 @@ class LoadReport:
         )
 
     @property
+    def expected_in_source(self) -> set[str]:
+        """The names of the tensors that the source should have. A fused one counts only once."""
+        return {name.partition(" (part ")[0] for name in (*self.loaded, *self.mismatched, *self.missing)}
+
+    @property
     def fault_count(self) -> int:
         return len(self.mismatched) + len(self.missing) + len(self.unexpected)
 

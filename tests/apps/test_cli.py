@@ -8,12 +8,13 @@ import sys
 import threading
 
 import pytest
+from safetensors.torch import save_file
 
 from sd_engines._apps.cli import main
 from sd_engines._apps.doctor import Finding
 from sd_engines._apps.terminal import shown_progress
 from sd_engines._base.errors import EngineError
-from tests.support import models
+from tests.support import dits, models
 from tests.support.stale import export_stale
 
 SMALL = ("--height", "64", "--width", "32,64,128")
@@ -59,6 +60,24 @@ def test_export_list_inspect_remove(run, checkpoint, store):
     run("remove", engine["id"])
     assert run("list", "--json") == []
     assert "no engine" in run("remove", engine["id"], status=2)
+
+
+@pytest.mark.slow
+def test_export_says_whether_it_built_the_engine(run, checkpoint, store):
+    assert run("export", checkpoint, *SMALL).startswith("Exported engine")
+    assert run("export", checkpoint, *SMALL).startswith("Reused engine")
+    (store.engines()[0].folder / "model.onnx").write_bytes(b"damaged")
+    assert run("export", checkpoint, *SMALL).startswith("Exported engine")
+
+
+def test_inspect_counts_a_fused_layer_once_and_gives_the_latents_channels(run, tmp_path):
+    model = dits.wan_with_clip(num_layers=1, **dits.FULL_HEADS["wan"])
+    save_file(dits.wan_file(model), tmp_path / "wan.safetensors")
+    model.save_pretrained(tmp_path / "wan")
+    for source in ("wan.safetensors", "wan", "wan/config.json"):
+        facts = run("inspect", tmp_path / source, "--json")
+        assert facts["tensors"] == facts["parts"][0]["tensors"] == len(model.state_dict())
+        assert (facts["in_channels"], facts["out_channels"]) == (36, 16)
 
 
 def test_a_damaged_engine_is_listed_with_the_same_keys(run, checkpoint, store):

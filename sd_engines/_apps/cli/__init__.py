@@ -4,6 +4,7 @@ import importlib
 import io
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 
 from ..._base.errors import EngineError, one_line
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(make_parser().parse_args(argv))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may lie outside the terminal's encoding
+    # This is the libraries' advice to programmers, and some give it as they are imported.
+    warnings.simplefilter("ignore", FutureWarning)
     try:
         status = _command(arguments.pop("command"))(**arguments)
         sys.stdout.flush()

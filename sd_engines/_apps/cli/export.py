@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import warnings
 from dataclasses import replace
 
 import torch
@@ -50,7 +49,6 @@ def export_command(
     as_json: bool,
     **ranges: list[int] | None,
 ) -> int:
-    warnings.simplefilter("ignore", FutureWarning)  # the libraries' advice to programmers
     engines = Store(store)
     request = Request.parse(
         engines, preset, backend=backend, precision=precision, weights=weights, step_cache=step_cache
@@ -98,6 +96,7 @@ def export_command(
     exported = []
     with log_file.recording() if log_file else contextlib.nullcontext():
         for each, request in zip(models, requests, strict=True):
+            earlier = set(map(_identity, engines.engines()))
             with shown_progress() as progress:
                 if gpu_arch is None:
                     binding = Binding(each, named_device(device), backend)
@@ -108,7 +107,10 @@ def export_command(
                     engine = export_for_gpu(each, gpu_arch, engines, request, progress, encode_prompts)
             exported.append(engine)
             if not as_json:
-                print(f"Exported engine {engine.id} to {engine.folder}")
+                if _identity(engine) in earlier:
+                    print(f"Reused engine {engine.id}, which was already in {engine.folder}")
+                else:
+                    print(f"Exported engine {engine.id} to {engine.folder}")
                 print(f"It serves {_served_models(engine, each)}: {engine.recipe.profile}.")
                 outcome = verdict(engine) if gpu_arch is None or engine.check else _deployment_note(engine)
                 print(outcome + what_was_tried(engine))
@@ -119,6 +121,13 @@ def export_command(
     if log_file:
         _require_written(log_file, exported[0])
     return 0
+
+
+def _identity(engine: Engine) -> tuple[object, ...]:
+    """Tells an engine from one that was built again under its id, as a stale or damaged one is."""
+    with contextlib.suppress(OSError):
+        return engine.id, *((engine.folder / file.name).stat().st_mtime_ns for file in engine.files)
+    return ()
 
 
 def _require_written(log_file: LogFile, engine: Engine) -> None:

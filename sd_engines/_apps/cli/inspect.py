@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..._models.architecture import Architecture
+from ..._models.latent_dit import PIXELS_PER_PATCH, LatentDiT
 from ..._models.loading import read_model
 from ..._models.loading.components import Component, list_components
 from ..._models.loading.location import ModelLocation
@@ -37,9 +38,9 @@ def _show(
         "family": architecture.family,
         "architecture": architecture.key,
         "parameters": architecture.parameter_count,
-        "tensors": len(architecture.weight_shapes),
-        "in_channels": getattr(architecture, "in_channels", None),
-        "out_channels": getattr(architecture, "out_channels", None),
+        "tensors": len(report.expected_in_source),
+        "in_channels": _latent_channels(architecture, "in_channels"),
+        "out_channels": _latent_channels(architecture, "out_channels"),
         "context_width": getattr(architecture, "context_width", None),
         "y_width": getattr(architecture, "label_width", None),
         "engines": engines,
@@ -54,6 +55,12 @@ def _show(
     for category, faults in report.faults().items():
         if faults:
             print(f"\n{len(faults)} {category}:", *faults, sep="\n  ")
+
+
+def _latent_channels(architecture: Architecture, name: str) -> int | None:
+    """A model that cuts its latent into patches itself knows the channels of a whole patch."""
+    channels: int | None = getattr(architecture, name, None)
+    return channels // PIXELS_PER_PATCH if channels and isinstance(architecture, LatentDiT) else channels
 
 
 def _row(component: Component) -> tuple[str, ...]:

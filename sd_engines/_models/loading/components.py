@@ -45,10 +45,10 @@ def list_components(
         return list(_pipeline_components(location))
     role = architecture.role.value
     if (weights := location.main_weights()) is None:
-        return [Component.of(role, Weights.from_shapes(architecture.weight_shapes))]
+        return [Component(role, len(report.expected_in_source), architecture.parameter_count, [])]
     if location.is_folder:
         return [Component.of(location.name, weights)]
-    own = {name.partition(" (")[0] for name in (*report.loaded, *report.mismatched, *report.unexpected)}
+    own = report.expected_in_source | {name.partition(" (")[0] for name in report.unexpected}
 
     def title_of(name: str) -> str:
         known = (title for start, title in _CHECKPOINT_PREFIXES.items() if re.match(start, name))
