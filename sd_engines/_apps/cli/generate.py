@@ -12,7 +12,7 @@ from ..generate.pipeline import AcceleratedPipeline, PipelineOptions
 from ..generate.request import GenerationRequest
 from ..generate.source import warn_of_unknown_prompts
 from ..terminal import print_json, print_table, shown_progress
-from .generate_list import generate_list
+from .generate_list import generate_list, print_saved
 
 
 def generate_command(
@@ -65,22 +65,19 @@ def generate_command(
         )
 
     results = []
-    summaries: dict[str, None] = {}
+    told: set[str] = set()
     for index, params in enumerate(all_params):
         with shown_progress() as progress:
             share = SubProgress(progress, index / count, (index + 1) / count, f"{index + 1} of {count}")
             output = (comparison or pipeline).generate(params, share)
         path = writer.save(output, index)
         results.append({"path": str(path.absolute()), **output.to_json()})
-        summaries |= dict.fromkeys(output.summaries())
         if not as_json:
-            print(f"Saved {path} (seed {params.seed})", flush=True)
+            print_saved(path, params.seed, output.summaries(), told)
 
     if as_json:
         print_json({"results": results, "comparison": comparison and comparison.to_json()})
-    else:
-        print(*summaries, sep="\n")
-        if comparison:
-            print()
-            print_table(comparison.rows())
+    elif comparison:
+        print()
+        print_table(comparison.rows())
     return 0

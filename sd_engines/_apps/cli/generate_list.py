@@ -2,8 +2,9 @@
 
 import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..._models.lora.files import open_lora, parse_lora
@@ -41,7 +42,7 @@ def generate_list(
     if earlier and not as_json:
         print(f"{folder.path} already has {len(earlier)} of {len(items)}.", flush=True)
     results = {}
-    summaries: dict[str, None] = {}
+    told: set[str] = set()
     if records := {item: folder.record(item) for item in items if item not in earlier}:
         pictures = (
             draw_on_ray(address, flags, request, records) if address else draw_here(flags, request, records)
@@ -51,13 +52,16 @@ def generate_list(
             for drawn in pictures:
                 path = folder.save(drawn.item, drawn.data)
                 results[drawn.item] = {"path": str(path.absolute()), "line": drawn.item.line, **drawn.json}
-                summaries |= dict.fromkeys(drawn.summaries)
                 if not as_json:
-                    print(f"Saved {path} (seed {drawn.json['seed']})", flush=True)
+                    print_saved(path, drawn.json["seed"], drawn.summaries, told)
 
     if as_json:
         skipped = [{"path": str(path.absolute()), "line": item.line} for item, path in earlier.items()]
         print_json({"results": [results[item] for item in records], "skipped": skipped, "comparison": None})
-    elif summaries:
-        print(*summaries, sep="\n")
     return 0
+
+
+def print_saved(path: Path, seed: int, summaries: Sequence[str], told: set[str]) -> None:
+    """Adds the summaries that are not yet `told`, so that a long job shows a fallback at its start."""
+    print(f"Saved {path} (seed {seed})", *(x for x in summaries if x not in told), sep="\n", flush=True)
+    told.update(summaries)

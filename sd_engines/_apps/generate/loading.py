@@ -42,6 +42,7 @@ from .modular import AnimaPipeline, pipeline_class
 from .source import SD3_T5, PipelineSource, read_index
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_ADVICE = ("should be kept in float32: []", "`torch_dtype` is deprecated")
 _NEVER_LOADED = (".bin", ".ckpt", ".msgpack", ".onnx", ".onnx_data")
 
 
@@ -49,13 +50,15 @@ def silence_library_advice() -> None:
     """Drops the warnings that are meant for programmers. Those about a model or a prompt stay."""
     warnings.simplefilter("ignore", FutureWarning)
     logging.getLogger("transformers.utils.import_utils").setLevel(logging.ERROR)
-    logging.getLogger("diffusers.models.modeling_utils").addFilter(_is_not_about_an_empty_list)
+    logging.getLogger("diffusers.models.modeling_utils").addFilter(_is_for_users)
+    for name in ("modeling_utils", "configuration_utils"):
+        logging.getLogger(f"transformers.{name}").addFilter(_is_for_users)
     for name in ("modular_pipelines", "guiders"):  # which log a traceback even for a cancelled job
         logging.getLogger(f"diffusers.{name}").setLevel(logging.CRITICAL)
 
 
-def _is_not_about_an_empty_list(record: logging.LogRecord) -> bool:
-    return "should be kept in float32: []" not in record.getMessage()
+def _is_for_users(record: logging.LogRecord) -> bool:
+    return not any(words in record.getMessage() for words in _ADVICE)
 
 
 def load_pipeline(source: PipelineSource, device: torch.device, dtype: torch.dtype) -> Any:

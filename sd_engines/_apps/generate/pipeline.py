@@ -93,6 +93,9 @@ class _ProgressConsole(Console):
         super().__init__()
         self.progress = Progress()
 
+    def tell_uncached(self, reason: str, subject: str = "") -> None:
+        """Says nothing, since each image's summary has the reason."""
+
     def tell_export(self, subject: str, stage: str) -> None:
         self.progress.report(self.progress.fraction, f"Exporting {subject}: {stage}")
 
@@ -112,13 +115,13 @@ class AcceleratedPipeline:
             progress.report(0, f"Loading {source.name}")
             self.pipe = load_pipeline(source, options.device, options.dtype)
             merge_loras(self.pipe, source.type, options.loras)
-        self._accelerate()
+        self._accelerate(self.pipe)
 
     def configure(self, options: PipelineOptions) -> None:
         """Changes how engines are chosen, and keeps the model."""
         if options != self.options:
             self.options = options
-            self._accelerate()
+            self._accelerate(self.pipe)
 
     def generate(self, params: GenerationParams, progress: Progress) -> Output:
         models = sorted(hooked_models(self.pipe), key=lambda model: model.role is not Role.DENOISER)
@@ -126,8 +129,8 @@ class AcceleratedPipeline:
         for model in models:
             model.report, model.console = reports[model.role], self._console
         self._console.progress = progress
-        with progress.enclosing():
-            pixels = self.run(self.pipe, params, progress)
+        with progress.enclosing(), self._accelerated_for(params) as pipe:
+            pixels = self.run(pipe, params, progress)
         sampler = sampler_name(self.pipe)
         ran = {role: report for role, report in reports.items() if report.infotext()}
         return Output(params, pixels, self.options.source.name, sampler, self.options.loras, ran)
@@ -150,17 +153,25 @@ class AcceleratedPipeline:
         try:
             yield
         finally:
-            self._accelerate()
+            self._accelerate(self.pipe)
 
-    def _accelerate(self) -> None:
+    @contextlib.contextmanager
+    def _accelerated_for(self, params: GenerationParams) -> Iterator[Any]:
+        """Yields the job's pipeline. To share models with ours gives it no step cache and no precision."""
+        pipe = _pipeline_for(self.pipe, self.options.source.type, params)
+        if pipe is self.pipe or not hooked_models(self.pipe):
+            yield pipe
+            return
+        self._accelerate(pipe)
+        try:
+            yield pipe
+        finally:
+            restore(pipe)
+
+    def _accelerate(self, pipe: Any) -> None:
         options = self.options
-        accelerate(
-            self.pipe,
-            options.backend,
-            options.store.root,
-            str(options.precision or "auto"),
-            options.step_cache,
-        )
+        precision = str(options.precision or "auto")
+        accelerate(pipe, options.backend, options.store.root, precision, options.step_cache)
 
 
 def sampler_name(pipe: Any) -> str:
@@ -171,8 +182,7 @@ def call_pipeline(
     pipe: Any, pipeline_type: PipelineType, params: GenerationParams, on_step: Callable[[int, int], None]
 ) -> Pixels:
     """Generates one image or video. `on_step` receives the number of finished steps and the total."""
-    if params.image:
-        pipe = _as_class(pipe, str(pipeline_type.inpainting) if params.mask else pipeline_type.pipelines[1])
+    pipe = _pipeline_for(pipe, pipeline_type, params)
     pipe.set_progress_bar_config(disable=True)
 
     def after_step(_pipe: Any, index: int, _timestep: object, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -216,8 +226,12 @@ def call_pipeline(
     return pixels
 
 
-def _as_class(pipe: Any, class_name: str) -> Any:
-    """Returns another kind of pipeline around the same models, which `from_pipe` would cast to fp32."""
-    pipeline_class = getattr(diffusers, class_name)
+def _pipeline_for(pipe: Any, pipeline_type: PipelineType, params: GenerationParams) -> Any:
+    """Returns the job's kind of pipeline around the same models, which `from_pipe` would cast to fp32."""
+    if not params.image:
+        return pipe
+    class_name = pipeline_type.inpainting if params.mask else pipeline_type.pipelines[1]
+    if type(pipe) is (pipeline_class := getattr(diffusers, str(class_name))):
+        return pipe
     known, taken = {**pipe.config, **pipe.components}, inspect.signature(pipeline_class).parameters
     return pipeline_class(**{name: value for name, value in known.items() if name in taken})

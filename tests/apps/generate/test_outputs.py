@@ -2,6 +2,8 @@
 
 import re
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import diffusers
@@ -15,7 +17,7 @@ from sd_engines._apps import builtin_model
 from sd_engines._apps.cli import main
 from sd_engines._store.store import Store
 from sd_engines.ort_backend._runner import OrtRunner
-from tests.apps.generate.reference import QUICK, assert_on_engines, by_diffusers, pixels
+from tests.apps.generate.reference import QUICK, assert_on_engines, by_diffusers, pixels, single_file
 from tests.hosts.diffusers import small
 from tests.hosts.diffusers.test_loras import lora
 from tests.support import models
@@ -158,6 +160,31 @@ def test_image_to_image(run, folder):
     pipe = small.sd(diffusers.StableDiffusionImg2ImgPipeline)
     assert_on_engines(result, by_diffusers(pipe, image=small.picture(), strength=0.5))
     assert "vae-encoder" in result["parts"]
+
+
+@pytest.mark.slow
+def test_image_to_image_gets_the_step_cache_and_the_precision(run, folder, tmp_path):
+    small.picture().save("start.png")
+    flags = ("--image", "start.png", "--steps", 8, "--count", 2, "--store", tmp_path, "--json")
+    for result in run(folder, *QUICK, *flags, "--precision", "int8", "--step-cache", '{"every": 3}')[
+        "results"
+    ]:
+        fields = fields_of(result["parameters"])
+        assert (fields["Engine precision"], fields["Step cache"]) == ("int8", "custom")
+
+
+@pytest.mark.slow
+def test_a_new_process_tells_of_a_lost_step_cache_once_and_of_no_deprecation(folder, shared_store, tmp_path):
+    save_file(single_file(small.sd()), file := tmp_path / "model.safetensors")
+    flags = (file, "--config", folder, *QUICK, "--step-cache", "fast", "--count", 2, "--out", tmp_path)
+    flags += ("--store", shared_store, "--device", "cpu", "--backend", "ort")
+    command = [sys.executable, "-m", "sd_engines", "generate", *map(str, flags)]
+    printed = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True
+    ).stdout
+    assert printed.count("without the step cache") == 1
+    assert printed.index("without the step cache") < printed.rindex("Saved")
+    assert not re.search("Warning|deprecated", printed)
 
 
 @pytest.mark.slow
