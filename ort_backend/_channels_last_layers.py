@@ -14,8 +14,6 @@ from ._upsampling import assemble
 from ._winograd import FEWEST_CHANNELS
 
 INTEGER_PRODUCT = "MatMulIntegerToFloat"
-UNSIGNED_ZERO = 128
-"""The zero point of signed values that are held in unsigned bytes."""
 HALVES: tuple[Form, Form] = ("first_columns", "last_columns")
 
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .._base.precision import Precision
-from .._graphs.builder import CONTRIB, Value
+from .._graphs.builder import CONTRIB, UNSIGNED_ZERO, Value
 from .._graphs.weight_inputs import Form, WeightInput
 from .._weights.lazy import Shape
 from .._weights.quantised import LARGEST, SMALLEST_SCALE
-from ._channels_last_layers import HALVES, INTEGER_PRODUCT, UNSIGNED_ZERO, ChannelsLastLayers
+from ._channels_last_layers import HALVES, INTEGER_PRODUCT, ChannelsLastLayers
 
 _LEAST_OF_SILU = -0.2785
 _ZERO_AFTER_SILU = 16

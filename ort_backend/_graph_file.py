@@ -25,8 +25,10 @@ NEVER_REPLAYED = "never_replayed"
 _ELEMENT_TYPES: dict[torch.dtype, type | int] = {
     torch.float32: np.float32,
     torch.float16: np.float16,
+    torch.bfloat16: onnx.TensorProto.BFLOAT16,
     torch.int32: np.int32,
     torch.int8: np.int8,
+    torch.uint8: np.uint8,
     torch.float8_e4m3fn: onnx.TensorProto.FLOAT8E4M3FN,  # which NumPy does not have
 }
 
@@ -51,6 +53,7 @@ class GraphFile:
         self.is_baked = not self.ports.weights
         if self._needs_unsigned_weights and not self.is_baked:
             self._graph = with_unsigned_weights(self._graph)
+            self.ports = Ports(self._graph)
         self.is_replayable = all(entry.key != NEVER_REPLAYED for entry in self._graph.metadata_props)
 
     def copied(self, weights: Weights) -> Collection[str]:

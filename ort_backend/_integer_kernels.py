@@ -15,8 +15,9 @@ from packaging.version import Version
 
 from .._base.errors import EngineError
 from .._base.precision import Precision
-from .._graphs.builder import CONTRIB, QUANTISED_OPSET, GraphBuilder
-from ._channels_last_layers import INTEGER_PRODUCT, UNSIGNED_ZERO
+from .._graphs.builder import CONTRIB, QUANTISED_OPSET, UNSIGNED_TYPE, UNSIGNED_ZERO, GraphBuilder
+from .._graphs.weight_inputs import WEIGHT_PREFIX, WeightInput
+from ._channels_last_layers import INTEGER_PRODUCT
 from ._providers import Provider
 
 _PROBE_SHAPE = (67, 256, 80)
@@ -37,26 +38,39 @@ def needs_unsigned_weights() -> bool:
 
 
 def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Makes each integer product convert its weight first. The runtime does that only for constants."""
+    """Gives each integer product an unsigned weight. The runtime does that only for constants.
+
+    A weight that is copied anyway becomes an unsigned input, so it is converted once, as it is bound. One
+    that is read in place is converted at each call.
+    """
     # A sum wraps around, and is quicker than flipping the sign bit.
     flip = "Add" if Version(onnxruntime.__version__) >= _FIRST_TO_ADD_BYTES else "BitwiseXor"
-    converted, zero = (
-        onnx.ModelProto(),
-        numpy_helper.from_array(np.array(UNSIGNED_ZERO, "uint8"), "unsigned_zero"),
-    )
+    zero = numpy_helper.from_array(np.array(UNSIGNED_ZERO, "uint8"), "unsigned_zero")
+    converted = onnx.ModelProto()
     converted.CopyFrom(model)
     converted.graph.initializer.append(zero)
     del converted.graph.node[:]
+    copies = {value.name: value for value in converted.graph.input if _is_copied(value.name)}
     for node in model.graph.node:
+        if node.op_type == "Reshape" and node.input[0] in copies:
+            copies[node.output[0]] = copies[node.input[0]]
         if node.op_type == INTEGER_PRODUCT:
             activations, weight, *scales, activations_zero = node.input
-            bits, unsigned = f"{node.name}/bits", f"{node.name}/unsigned"
-            converted.graph.node.append(helper.make_node("Cast", [weight], [bits], to=onnx.TensorProto.UINT8))
-            converted.graph.node.append(helper.make_node(flip, [bits, zero.name], [unsigned]))
-            operands = [activations, unsigned, *scales, activations_zero, zero.name]
+            if weight in copies:
+                copies[weight].type.tensor_type.elem_type = UNSIGNED_TYPE
+            else:
+                bits, unsigned = f"{node.name}/bits", f"{node.name}/unsigned"
+                converted.graph.node.append(helper.make_node("Cast", [weight], [bits], to=UNSIGNED_TYPE))
+                converted.graph.node.append(helper.make_node(flip, [bits, zero.name], [unsigned]))
+                weight = unsigned
+            operands = [activations, weight, *scales, activations_zero, zero.name]
             node = helper.make_node(INTEGER_PRODUCT, operands, node.output, node.name, domain=CONTRIB)
         converted.graph.node.append(node)
     return converted
+
+
+def _is_copied(name: str) -> bool:
+    return name.startswith(WEIGHT_PREFIX) and not WeightInput.parse(name).is_a_view
 
 
 def _multiplies_exactly(is_unsigned: bool) -> bool:

@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable, Mapping
 
 from .._base.precision import Precision
-from .._graphs.builder import CONTRIB, Value
+from .._graphs.builder import CONTRIB, UNSIGNED_ZERO, Value
 from .._graphs.weight_inputs import WeightInput
 from .._weights.lazy import Shape
-from ._channels_last_layers import HALVES, INTEGER_PRODUCT, UNSIGNED_ZERO, ChannelsLastLayers
+from ._channels_last_layers import HALVES, INTEGER_PRODUCT, ChannelsLastLayers
 
 _CHANNELS_IN_RUNS = range(256, 512)
 """The widths of the largest images' layers. Only these gain more from runs than unpacked weights cost."""

@@ -32,6 +32,9 @@ ELEMENT_TYPES = {
     Precision.FP8: 17,
 }
 INDEX_TYPE = 6
+UNSIGNED_TYPE = 2
+UNSIGNED_ZERO = 128
+"""The zero point of signed values that are held in unsigned bytes."""
 
 CONTRIB = "com.microsoft"
 """The domain of the operators that ONNX Runtime adds to the standard."""

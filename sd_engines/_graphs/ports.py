@@ -18,7 +18,7 @@ import torch
 
 from .._base.errors import EngineError
 from .._base.precision import FLOATS, Precision
-from .builder import ELEMENT_TYPES, INDEX_TYPE, optional_inputs
+from .builder import ELEMENT_TYPES, INDEX_TYPE, UNSIGNED_TYPE, UNSIGNED_ZERO, optional_inputs
 from .guidance import DISTINCT, SOURCE_ROWS, is_paired, with_row_indices
 from .weight_inputs import WEIGHT_PREFIX, WeightInput
 
@@ -29,6 +29,7 @@ Tensors = Mapping[str, torch.Tensor]
 
 _DTYPES: dict[int, torch.dtype] = {ELEMENT_TYPES[precision]: precision.dtype for precision in FLOATS} | {
     INDEX_TYPE: torch.int32,
+    UNSIGNED_TYPE: torch.uint8,
     ELEMENT_TYPES[Precision.INT8]: torch.int8,
     ELEMENT_TYPES[Precision.FP8]: torch.float8_e4m3fn,
 }
@@ -97,7 +98,8 @@ class Port(NamedTuple):
         """Converts a tensor if need be. One that fits is returned itself, since an alias would pin memory."""
         if self.takes(x, device):
             return x
-        return torch.empty(x.shape, dtype=self.dtype, device=device).copy_(x.detach())
+        copy = torch.empty(x.shape, dtype=self.dtype, device=device).copy_(x.detach())
+        return copy.add_(UNSIGNED_ZERO) if self.dtype == torch.uint8 else copy
 
 
 class Ports:

@@ -47,7 +47,8 @@ def remarks(result: Result) -> list[str]:
         outcome = "meets" if best.speedup >= result.goal else "misses"
         lines.append(f"Goal: {result.goal}x in fp16. The best engine {outcome} it, at {best.speedup:.2f}x.")
     for each in result.measurements if result.engines else ():
-        if (each.is_approximate or each.exact_seconds) and not (first := result.engines[0]).is_approximate:
+        first = result.engines[0]
+        if each.exact_seconds or (each.is_approximate and not first.is_approximate):
             ours, theirs = each.contender.title, first.contender.title
             lead = "Timed against each other, " if each.exact_seconds else ""
             lines.append(f'{lead}"{ours}" runs at {each.over(first):.2f}x the speed of "{theirs}".')

@@ -6,6 +6,8 @@ import torch
 import sd_engines
 from sd_engines._models import storages
 from sd_engines._models.unet.diffusers_format import checkpoint_names
+from sd_engines.ort_backend import _graph_file
+from sd_engines.ort_backend._providers import open_provider
 from tests.models.families.cases import CASES, alone, results
 from tests.support import models, parts, quantised
 from tests.support.quantised import answer, arguments, rms
@@ -48,6 +50,19 @@ def test_each_kind_of_layer_matches_the_rounding_by_hand(layer, axes, store, mon
     expected = models.example(module, 2, 9, 14)[1]
     assert rms(result, expected) < 0.1 * rms(exact, expected)
     assert engine_runs
+
+
+def test_without_vnni_a_unets_weights_become_unsigned_once_and_give_the_same_result(store, monkeypatch):
+    given, exact = models.example(models.build())
+    usual = sd_engines.load_unet(models.build().state_dict(), store=store.root, precision="int8")(*given)
+    monkeypatch.setattr(_graph_file, "needs_unsigned_weights", lambda: True)
+    result = sd_engines.load_unet(models.build().state_dict(), store=store.root, precision="int8")(*given)
+    assert torch.equal(result, usual)
+    assert 1e-3 < rms(result, exact) < ROUGH
+
+    (engine,) = store.engines()
+    file = _graph_file.GraphFile(engine.folder / "model.onnx", open_provider(torch.device("cpu")))
+    assert {port.dtype for port in file.ports.weights.values()} == {torch.float32, torch.uint8}
 
 
 def test_a_transformer_in_floats_is_quantised_as_its_file_in_convrot_is(store, tmp_path, engine_runs):
