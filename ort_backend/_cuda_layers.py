@@ -18,12 +18,14 @@ from .._graphs.weight_inputs import WeightInput
 from .._runtime.binding import MOST_COPIED
 from .._weights.lazy import Shape
 from ._layers import CommonLayers
+from ._providers import is_before
 
 _GEGLU_WIDTHS = (2560, 5120, 6144, 10240, 12288)
 _GROUP_WIDTHS = range(2, 513, 2)
 _HEAD_MULTIPLE = 8  # of the flash and memory-efficient kernels, which keep scores in fp32 and never all
 _PACKED_HEAD_WIDTHS = range(_HEAD_MULTIPLE, 257, _HEAD_MULTIPLE)
 _MOST_EQUAL_PARTS = 32
+_FIRST_WITH_BROADCAST_NORM = "1.21"
 
 
 class _Biased(NamedTuple):
@@ -39,6 +41,7 @@ class CudaLayers(CommonLayers):
 
     def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision) -> None:
         super().__init__(weight_shapes, precision)
+        self.fuses_dit_layers = not is_before(_FIRST_WITH_BROADCAST_NORM)
         self._biased: dict[Value, _Biased] = {}
         # Packing the context's keys and values saves little, and would alone take SDXL over the limit.
         self._packs_context = _share_copied_anyway(weight_shapes) > MOST_COPIED
@@ -135,6 +138,24 @@ class CudaLayers(CommonLayers):
             return super().geglu(name, tokens)
         product, bias, _ = self._biased[self.linear(name, tokens)]
         return self._fused("BiasSplitGelu", product, bias)
+
+    def silu(self, x: Value) -> Value:
+        return self._fused("QuickGelu", x, alpha=1.0)
+
+    def gelu_tanh(self, x: Value) -> Value:
+        biased = self._biased.get(x)
+        return self._fused("FastGelu", biased.product, biased.bias) if biased else super().gelu_tanh(x)
+
+    def rope_on_heads(
+        self, x: Value, cos: Value, sin: Value, heads: int, head_width: int, is_interleaved: bool
+    ) -> Value:
+        if not self.fuses_dit_layers:
+            return super().rope_on_heads(x, cos, sin, heads, head_width, is_interleaved)
+        tables = (self.reshape(self.narrow(table), -1, head_width // 2) for table in (cos, sin))
+        operands = (self.reshape(x, 1, -1, heads * head_width), self.graph.ints(0), *tables)
+        return self.reshape_like(
+            self._fused("RotaryEmbedding", *operands, interleaved=int(is_interleaved)), x
+        )
 
     def tokens(self, x: Value, channels: int) -> Value:
         return self.reshape(x, 0, -1, channels)

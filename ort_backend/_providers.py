@@ -48,7 +48,8 @@ _FATAL_ONLY = 4
 # Left out are the TensorRT kernels that older GPUs would get, which scale the scores in fp16.
 _FLASH_ATTENTION, _EFFICIENT_ATTENTION, _PLAIN_ATTENTION = 1, 2, 16
 _TENSORRT_ATTENTION_SWITCHES = ("ORT_DISABLE_FUSED_ATTENTION", "ORT_DISABLE_FUSED_CROSS_ATTENTION")
-_BLACKWELL = (10, 0)
+_AMPERE, _BLACKWELL = (8, 0), (10, 0)
+_FIRST_WITH_BF16 = "1.24"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Provider:
     """Where each session writes the time of every node."""
     adapter: int | None = None
     """The number of DirectML's GPU. With None, Windows chooses its high-performance one."""
+    has_bf16: bool = False
+    """Whether it has bf16 kernels for the layers of transformers."""
 
     def session_options(self) -> onnxruntime.SessionOptions:
         options = onnxruntime.SessionOptions()
@@ -116,9 +119,9 @@ class Provider:
         }
         if stream is not None:
             settings["user_compute_stream"] = str(stream)
-        if _is_before("1.32"):  # or else it sums squares in fp16
+        if is_before("1.32"):  # or else it sums squares in fp16
             settings["enable_skip_layer_norm_strict_mode"] = "1"
-        if not _is_before("1.20"):
+        if not is_before("1.20"):
             settings["sdpa_kernel"] = str(_FLASH_ATTENTION | _EFFICIENT_ATTENTION | _PLAIN_ATTENTION)
         return settings
 
@@ -144,10 +147,11 @@ def open_provider(device: torch.device) -> Provider:
         )
     _require_kernels_for(device)
     preload_cuda_libraries()
-    if _is_before("1.20"):  # these releases choose attention kernels only by the environment
+    if is_before("1.20"):  # these releases choose attention kernels only by the environment
         for switch in _TENSORRT_ATTENTION_SWITCHES:
             os.environ.setdefault(switch, "1")
-    return _proven(Provider("cuda", device))
+    has_bf16 = not is_before(_FIRST_WITH_BF16) and torch.cuda.get_device_capability(device) >= _AMPERE
+    return _proven(Provider("cuda", device, has_bf16=has_bf16))
 
 
 @contextlib.contextmanager
@@ -214,7 +218,7 @@ def _with_shared_arena(provider: Provider) -> Provider:
     return provider
 
 
-def _is_before(release: str) -> bool:
+def is_before(release: str) -> bool:
     return Version(onnxruntime.__version__) < Version(release)
 
 

@@ -59,7 +59,10 @@ class DiTLayers:
         return self.nn.narrow(self.broadcast("Add", scaled, shift) if shift else scaled)
 
     def ada_norm(self, x: Value, modulation: Modulation) -> Value:
-        return self.modulate(self.layer_norm(x), modulation.scale, modulation.shift)
+        if not self.nn.fuses_dit_layers:
+            return self.modulate(self.layer_norm(x), modulation.scale, modulation.shift)
+        operands = x, self.graph.op("Add", modulation.scale, self.graph.floats(1.0)), modulation.shift
+        return self.nn.narrow(self.graph.op("LayerNormalization", *operands, axis=-1, epsilon=self.eps))
 
     def add(self, x: Value, branch: Value, gate: Value = "") -> Value:
         """Adds a branch to the residual stream."""
@@ -79,14 +82,16 @@ class DiTLayers:
     ) -> Value:
         """Projects `x`, and applies QK norm and RoPE. The norm's weight spans one head, or all of them."""
         nn = self.nn
-        x = nn.project(layer, x)
-        if nn.shape(f"{norm}.weight") == (self.width,):
-            x = self.rms_norm(norm, x, eps)
-        else:
-            x = self._from_heads(self.rms_norm(norm, self._by_head(x), eps))
+        x, scale = nn.project(layer, x), nn.weight(f"{norm}.weight")
+        is_by_head = nn.shape(f"{norm}.weight") != (self.width,)
+        x = self._by_head(x) if is_by_head else x
+        if not nn.fuses_dit_layers:
+            x, scale = nn.widen(x), nn.widen(scale)
+        x = nn.rms_norm(x, scale, eps or self.eps)
+        x = self._from_heads(x) if is_by_head else x
         if rope:
             x = nn.rope_on_heads(x, rope.cos, rope.sin, self.heads, self.head_width, rope.is_interleaved)
-        return nn.narrow(x)
+        return x if nn.fuses_dit_layers else nn.narrow(x)
 
     def qkv(
         self,

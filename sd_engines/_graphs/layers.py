@@ -26,6 +26,11 @@ class Layers:
     axis_order: AxisOrder = "NCHW"
     wrapped_axes = ""
     """The axes, out of "HW", on which convolutions pad with the image's opposite edge, for tiling."""
+    fuses_dit_layers = False
+    """Whether norms sum in fp32 in any precision, and a layer norm takes a scale and a shift for each image.
+
+    A runtime that does not fuse by itself then gets a diffusion transformer in far fewer kernels.
+    """
 
     def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision) -> None:
         self.graph = GraphBuilder()

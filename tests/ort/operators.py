@@ -68,8 +68,22 @@ def gelu(x):
     return 0.5 * x * (1 + torch.erf(x / 2**0.5))
 
 
-def fast_gelu(x):
-    return functional.gelu(x, approximate="tanh")
+def fast_gelu(x, bias=None):
+    assert bias is None or bias.shape == x.shape[-1:]
+    return functional.gelu(x if bias is None else x + bias, approximate="tanh")
+
+
+def quick_gelu(x, *, alpha):
+    return x * (alpha * x).sigmoid()
+
+
+def rotary_embedding(x, first_position, cos, sin, *, interleaved):
+    """Each pair of channels is a complex number. The tables' width tells how wide a head is."""
+    assert (first_position.tolist(), len(cos), x.ndim) == ([0], x.shape[1], 3)
+    heads = x.unflatten(2, (-1, 2 * cos.shape[1]))
+    pairs = heads.unflatten(3, (-1, 2)) if interleaved else heads.unflatten(3, (2, -1)).mT
+    turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * torch.complex(cos, sin)[:, None])
+    return (turned if interleaved else turned.mT).flatten(2)
 
 
 def simplified_layer_normalization(x, scale, *, axis, epsilon):
@@ -118,7 +132,7 @@ def _operator(compute, domain="com.microsoft"):
 
 _FUSED = (
     *(nhwc_conv, fused_mat_mul, group_norm, skip_group_norm, skip_layer_normalization),
-    *(multi_head_attention, gelu, fast_gelu, bias_split_gelu, bias_add),
+    *(multi_head_attention, gelu, fast_gelu, quick_gelu, bias_split_gelu, bias_add, rotary_embedding),
 )
 _OPERATORS = [
     *map(_operator, _FUSED),

@@ -1,5 +1,7 @@
 """Each family against its own library, on each back end."""
 
+import onnx
+import onnxruntime
 import pytest
 import torch
 from transformers import AutoTokenizer, T5EncoderModel
@@ -52,6 +54,16 @@ def test_it_matches_its_library_at_every_size(name, place, store, monkeypatch):
         gpu.install(monkeypatch)
     assert compare(CASES[name], store, place.split()[0]) < 1e-4
     assert len(store.engines()) == 1
+
+
+@pytest.mark.parametrize(("release", "is_fused"), [("1.18.0", False), ("1.21.0", True)])
+def test_modulation_and_rope_are_fused_on_cuda_if_the_release_can(release, is_fused, store, monkeypatch):
+    ort_cuda.install(monkeypatch)
+    monkeypatch.setattr(onnxruntime, "__version__", release)
+    assert compare(CASES["flux dev"], store) < 1e-4
+    nodes = onnx.load(store.engines()[0].folder / "model.onnx").graph.node
+    assert any(x.op_type == "RotaryEmbedding" for x in nodes) == is_fused
+    assert any(x.op_type == "LayerNormalization" and len(x.input) == 3 for x in nodes) == is_fused
 
 
 @pytest.mark.parametrize(
