@@ -12,6 +12,7 @@ from .._base.precision import Precision
 from .._base.progress import Progress
 from .._graphs.baking import write_baked
 from .._graphs.layers import Layers
+from .._models.architecture import Architecture
 from .._models.model import Model
 from .._runtime.backends import Runner
 from .._runtime.engine_graphs import joined, stems, write_graphs
@@ -42,7 +43,14 @@ class OrtBackend:
         self.precisions: tuple[Precision, ...] = (Precision.FP32, Precision.FP16)
         if self.device == "cpu":
             self.precisions += (Precision.INT8,)
+        if self._provider.has_bf16:
+            self.precisions += (Precision.BF16,)
         self.version: str = onnxruntime.__version__
+
+    def precisions_for(self, architecture: Architecture) -> tuple[Precision, ...]:
+        """The kernels for channels-last convolutions and group norms take no bf16."""
+        lacking = Precision.BF16 if architecture.is_convolutional else None
+        return tuple(each for each in self.precisions if each is not lacking)
 
     def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
         progress.report(0.1, "Writing the graph")

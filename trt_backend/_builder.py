@@ -14,6 +14,7 @@ from .._base.progress import Progress, SubProgress
 from .._graphs.baking import write_baked
 from .._graphs.ports import Ports, Sizes
 from .._install.editions import RTX
+from .._models.architecture import Architecture
 from .._models.model import Model, random_model
 from .._runtime.backends import require_disk_space
 from .._runtime.engine_graphs import write_graphs
@@ -47,6 +48,9 @@ class TrtBuilder:
         self._trt = trt
         self._gpu_arch = gpu_arch
         self._gpu_index = gpu_index
+
+    def precisions_for(self, architecture: Architecture) -> tuple[Precision, ...]:
+        return self.precisions
 
     def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
         progress.report(_FIRST_FRACTION, "Writing the graph")

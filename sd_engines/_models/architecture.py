@@ -70,6 +70,8 @@ class Architecture(ABC):
 
     is_launch_bound: ClassVar[bool] = False
     """Whether the model runs so many short kernels that its graph is written for replay as a CUDA graph."""
+    is_convolutional: ClassVar[bool] = False
+    """Whether the model is built of convolutions and group norms, which a runtime may lack in bf16."""
     overflows_fp16: ClassVar[bool] = False
     """Whether trained weights give activations beyond fp16's range, so that only a user may choose fp16."""
 

@@ -25,6 +25,8 @@ class VaeHalf(Architecture):
     in_channels: int
     out_channels: int
 
+    is_convolutional = True
+
     @property
     @abstractmethod
     def step_px(self) -> int:

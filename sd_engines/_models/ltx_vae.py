@@ -42,6 +42,8 @@ class LTXHalf(Architecture):
     config: Config
     """The whole VAE's config, with every option set."""
 
+    is_convolutional = True
+
     @property
     def family(self) -> str:
         return f"LTX-Video VAE {self._part}"

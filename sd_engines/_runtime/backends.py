@@ -13,6 +13,7 @@ import torch
 from .._base.errors import EngineError, Unwritable, joined_error, one_line
 from .._base.precision import Precision
 from .._base.progress import Progress
+from .._models.architecture import Architecture
 from .._models.call import Outputs
 from .._models.model import Model
 from .._store.engine import Engine, Recipe, WeightMode
@@ -53,6 +54,9 @@ class Builder(Protocol):
     graph_version: int
     precisions: tuple[Precision, ...]
     weight_modes: tuple[WeightMode, ...]
+
+    def precisions_for(self, architecture: Architecture) -> tuple[Precision, ...]:
+        """Returns those of the `precisions` in which it has kernels for all of this model's layers."""
 
     def build(self, model: Model, recipe: Recipe, folder: Path, progress: Progress) -> None:
         """Writes the engine's files into `folder`. Only a baked engine depends on the model's weights."""

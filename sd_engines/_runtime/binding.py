@@ -1,5 +1,6 @@
 """A model on a device: its weights, its PyTorch reference, and the one runner that may hold memory."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -58,7 +59,7 @@ class Binding:
         self.device = with_index(device)
         self.upsampling = upsampling
         self.backends = {each.name: each for each in open_backends(backend, self.device)}
-        self._native_precision = native_precision(model, self._offered)
+        self._native_precision = native_precision(model, self.precisions)
         self.reference_for = reference_for
         self.encode_prompts: PromptEncoder | None = None
         """The encoder of calibration prompts, which the owner sets if the model has a text encoder."""
@@ -79,10 +80,16 @@ class Binding:
         return has_own_memory(self.device)
 
     @property
+    def precisions(self) -> list[Precision]:
+        """The precisions in which any of the back ends can run this model."""
+        offered = (backend.precisions_for(self.model.architecture) for backend in self.backends.values())
+        return list(dict.fromkeys(itertools.chain.from_iterable(offered)))
+
+    @property
     def usual_precision(self) -> Precision:
         if self.best_backend.device == "cpu":
             return Precision.FP32
-        return self.model.architecture.gpu_precision(self._offered)
+        return self.model.architecture.gpu_precision(self.precisions)
 
     def precision_beside(self, dtype: torch.dtype) -> Precision:
         """Returns the precision that "auto" stands for beside a host that computes in `dtype`.
@@ -94,16 +101,12 @@ class Binding:
         overflows = dtype == torch.float16 and self.model.architecture.overflows_fp16
         if self.best_backend.device == "cpu" or overflows:
             return self.usual_precision
-        return next((each for each in self._offered if each.dtype == dtype), self.usual_precision)
+        return next((each for each in self.precisions if each.dtype == dtype), self.usual_precision)
 
     @property
     def default_precision(self) -> Precision:
         """The precision of "auto". It is INT8 only for a model that comes so, if a back end has that."""
         return self._native_precision or self.usual_precision
-
-    @property
-    def _offered(self) -> list[Precision]:
-        return [each for backend in self.backends.values() for each in backend.precisions]
 
     def key(self, engine: Engine) -> Hashable:
         backend = self.backends.get(engine.recipe.backend)
@@ -132,7 +135,7 @@ class Binding:
         ours, theirs = self.model.architecture, model.architecture
         assert ours.key == theirs.key
         self.model, self._is_bound = replace(model), False  # with no fingerprint of earlier values
-        self._native_precision = native_precision(model, self._offered)
+        self._native_precision = native_precision(model, self.precisions)
 
     def trim(self) -> None:
         if self._runner is not None:

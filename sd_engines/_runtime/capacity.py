@@ -24,10 +24,9 @@ def require_capacity(binding: Binding, precision: Precision) -> None:
     )
     if size + _WORKING_BYTES <= total:
         return
-    offered = dict.fromkeys(each for backend in binding.backends.values() for each in backend.precisions)
     fitting = [
         each
-        for each in offered
+        for each in binding.precisions
         if weight_bytes(model, each, binding.best_backend.device) + _WORKING_BYTES <= total
     ]
     raise OutOfMemory(

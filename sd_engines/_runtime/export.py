@@ -77,7 +77,7 @@ def export_for_gpu(
     offered = builder.precisions
     default = native_precision(model, offered) or model.architecture.gpu_precision(offered)
     request = replace(request, precision=request.precision or default)
-    if obstacle := _obstacle(builder, request):
+    if obstacle := _obstacle(builder, model, request):
         raise obstacle
     recipe = _recipe(model, builder, request, Upsampling.CROP_FIRST)
     store.tidy()
@@ -145,18 +145,21 @@ def _able_backends(binding: Binding, request: Request) -> list[Backend]:
     if request.backend != "auto" and request.backend not in binding.backends:
         open_backends(request.backend, binding.device)  # says why it does not work
     asked = [each for name, each in binding.backends.items() if request.backend in ("auto", name)]
-    obstacles = [_obstacle(backend, request) for backend in asked]
+    obstacles = [_obstacle(backend, binding.model, request) for backend in asked]
     if all(obstacles):
         raise joined_error(list(filter(None, obstacles)))
     able = [backend for backend, obstacle in zip(asked, obstacles, strict=True) if not obstacle]
     return sorted(able, key=lambda backend: request.precision in BACKENDS[backend.name].weak_in)
 
 
-def _obstacle(builder: Builder, request: Request) -> EngineError | None:
+def _obstacle(builder: Builder, model: Model, request: Request) -> EngineError | None:
     subject, place = f"The back end {builder.name} cannot", builder.target or builder.device
-    if request.precision not in builder.precisions:
-        choices = " or ".join(map(str, builder.precisions))
-        return EngineError(f"{subject} compute in {request.precision} on {place}.", remedy=f"Use {choices}.")
+    if request.precision not in (offered := builder.precisions_for(model.architecture)):
+        what = f" {model.architecture.family}" if request.precision in builder.precisions else ""
+        return EngineError(
+            f"{subject} compute{what} in {request.precision} on {place}.",
+            remedy=f"Use {' or '.join(offered)}.",
+        )
     if request.weights not in builder.weight_modes:
         return EngineError(
             f"{subject} refit here: that takes TensorRT and the GPU itself.",

@@ -6,6 +6,10 @@ import torch
 
 from sd_engines import EngineError
 from sd_engines._base.errors import OutOfMemory
+from sd_engines._base.precision import Precision
+from sd_engines._models.registry import ARCHITECTURES
+from sd_engines.ort_backend import _providers
+from sd_engines.ort_backend._backend import OrtBackend
 from sd_engines.ort_backend._providers import open_provider, runtime_errors
 
 pytestmark = [
@@ -74,6 +78,23 @@ def test_release_1_23_0_is_not_even_started_on_rtx_50(release, capability, messa
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     with pytest.raises(EngineError, match=message):
         open_provider(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(
+    ("release", "capability", "has_bf16"),
+    [("1.24.1", (8, 6), True), ("1.23.2", (8, 6), False), ("1.24.1", (7, 5), False)],
+)
+def test_bf16_takes_a_release_and_a_gpu_that_have_it_and_a_transformer(
+    release, capability, has_bf16, monkeypatch
+):
+    pretend_to_have(monkeypatch, "CUDAExecutionProvider")
+    monkeypatch.setattr(onnxruntime, "__version__", release)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(_providers, "_proven", lambda provider: provider)
+    backend = OrtBackend(torch.device("cuda", 0))
+    in_bf16 = {name for name, each in ARCHITECTURES.items() if Precision.BF16 in backend.precisions_for(each)}
+    assert {"flux1", "wan-1.3b"} <= in_bf16 if has_bf16 else not in_bf16
+    assert not in_bf16 & {"sd15", "sdxl", "vae-decoder"}
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ class UNetArchitecture(Denoiser):
     """Whether PyTorch computes a term of the time embedding: a UNet's class, or a ControlNet Union's task."""
 
     is_launch_bound = True
+    is_convolutional = True
     never_quantised = (
         *("input_blocks.0.0", "out.2", "*emb*", "*.attn2.to_[kv]"),
         # These do under a tenth of SD 1.5's work, and their rounding would be half of its squared error.

@@ -28,6 +28,9 @@ MODULATIONS = [f"condition_embedder.time_proj.{index}" for index in range(6)]
 class _LayersByRun(DiTLayers):
     """Takes modulations of [batch, runs, channels], each for an equal run of the tokens."""
 
+    def ada_norm(self, x: Value, modulation: Modulation) -> Value:
+        return self.modulate(self.layer_norm(x), modulation.scale, modulation.shift)
+
     def broadcast(self, op_type: str, x: Value, values: Value) -> Value:
         nn = self.nn
         x, values = (self.graph.op("Unsqueeze", each, self.graph.ints(1)) for each in (x, values))

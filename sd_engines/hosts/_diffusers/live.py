@@ -59,8 +59,9 @@ class PipelineModule(LiveModule):
         """On a GPU, the precision is the module's own if a back end has it."""
         usual = binding.precision_beside(main_dtype(self.module))
         wanted = self.precision
-        if wanted and wanted.is_quantised and not binding.model.architecture.blocks:
-            wanted = None
+        if wanted and not binding.model.architecture.blocks:  # it was chosen for the denoiser
+            is_lacking = wanted is Precision.BF16 and wanted not in binding.precisions
+            wanted = None if wanted.is_quantised or is_lacking else wanted
         return Choice(wanted or usual, only_faster=self.only_faster)
 
     def audit(self) -> Patches | None:
