@@ -13,6 +13,7 @@ from sd_engines._models.lora import with_loras
 from sd_engines._models.lora.files import open_lora
 from tests.apps.generate.test_loras import family_of
 from tests.hosts.diffusers import small
+from tests.models.families.cases import CASES
 from tests.support import dits
 from tests.support.flux_files import original_tensors, with_full_heads
 
@@ -65,3 +66,19 @@ def test_wan_funs_loras_have_two_underscores():
     lora = factors([f"lora_unet__blocks_0_cross_attn_k.lora_{x}.weight" for x in ("up", "down")], 256, 256)
     merged = with_loras(read_model(tensors), [(lora, 1)]).weights["blocks.0.attn2.to_k.weight"]
     torch.testing.assert_close(merged, tensors["blocks.0.cross_attn.k.weight"] + torch.mm(*lora.values()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["z-image", "anima", "wan", "flux dev", "flux2 klein", "sd3.5", "ltx"])
+def test_a_lora_may_change_every_linear_layer(name, tmp_path):
+    module = CASES[name].build()
+    module.save_pretrained(tmp_path / "plain")
+    layers = {name: x for name, x in module.named_modules() if isinstance(x, torch.nn.Linear)}
+    lora = {}
+    for layer_name, layer in layers.items():
+        up, down = (f"transformer.{layer_name}.lora_{x}.weight" for x in "BA")
+        lora |= factors((up, down), *layer.weight.shape)
+        layer.weight = torch.nn.Parameter(layer.weight + lora[up] @ lora[down], requires_grad=False)
+    module.save_pretrained(tmp_path / "merged")
+    merged = with_loras(read_model(tmp_path / "plain"), [(lora, 1)])
+    torch.testing.assert_close(dict(merged.weights), dict(read_model(tmp_path / "merged").weights))

@@ -87,7 +87,7 @@ class Target:
         """For a first layer, the inputs that are the latent. Those of a mask or an image come after them."""
         if layer == self.find("conv_in"):
             return _UNET_LATENT_CHANNELS
-        return self.shapes["proj_out.weight"][0] if layer == self.find("x_embedder") else None
+        return self.shapes["proj_out.weight"][0] if layer == "x_embedder" else None
 
     def find(self, layer: str) -> str | None:
         return self.layers.get(_spelling(layer))
