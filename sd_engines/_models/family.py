@@ -1,5 +1,6 @@
 """What a family's module declares, so that loading, bench, generate and the hosts need no table of theirs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -44,6 +45,8 @@ class PipelineType:
     """Each package that diffusers needs for the pipeline and does not install, with our extra that has it."""
     inpainting: str | None = None
     """diffusers' class that repaints the masked area of an image, if there is one."""
+    most_inpainted_px: float = math.inf
+    """The area beyond which that class shrinks an image."""
     mask_channels: int | None = None
     """The inputs for the mask in a denoiser that was trained to inpaint, which also takes two latents."""
 

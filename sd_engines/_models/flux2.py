@@ -185,6 +185,7 @@ FAMILIES = (
                 is_xl=True,
                 overflows_fp16=True,
                 inpainting="Flux2KleinInpaintPipeline",
+                most_inpainted_px=1024 * 1024,
             )
         ],
     ),

@@ -79,7 +79,8 @@ class GenerationRequest:
         """Returns parameters with consecutive seeds. With no prompt, each seed picks a built-in one."""
         self.check(source)
         defaults = default_params(source, pipe)
-        width_px, height_px = self.size or _size_for(self.image, defaults, source.type.multiple_px)
+        most_px = source.type.most_inpainted_px if self.mask else math.inf
+        width_px, height_px = self.size or _size_for(self.image, defaults, source.type.multiple_px, most_px)
         steps = self.steps or defaults.steps
         strength = self._strength_for(source.type)
         if strength is not None and steps * strength < 1:
@@ -132,6 +133,12 @@ class GenerationRequest:
                 f"The mask is {self.mask.width}x{self.mask.height}, and the image is "
                 f"{self.image.width}x{self.image.height}.",
                 remedy="Give a mask of the image's size.",
+            )
+        if self.size and math.prod(self.size) > pipeline_type.most_inpainted_px:
+            side = math.isqrt(int(pipeline_type.most_inpainted_px))
+            raise EngineError(
+                f"{pipeline_type.title} repaints no image with a larger area than {side}x{side}.",
+                remedy="Give a smaller --size, or none.",
             )
         if self.size:
             fitted_mask(self.mask, self.size)
@@ -211,12 +218,16 @@ def default_params(source: PipelineSource, pipe: Any) -> GenerationParams:
     return GenerationParams(prompt, "", width, height, steps, guidance, 0, None, None, None, None)
 
 
-def _size_for(image: Image.Image | None, defaults: GenerationParams, multiple_px: int) -> tuple[int, int]:
+def _size_for(
+    image: Image.Image | None, defaults: GenerationParams, multiple_px: int, most_px: float
+) -> tuple[int, int]:
     """Returns the model's area in the start image's proportions. A photo's own size would not fit in VRAM."""
     if image is None:
         return defaults.width_px, defaults.height_px
-    scale = math.sqrt(defaults.width_px * defaults.height_px / (image.width * image.height))
-    width, height = (max(1, round(side * scale / multiple_px)) * multiple_px for side in image.size)
+    scale = math.sqrt(min(defaults.width_px * defaults.height_px, most_px) / (image.width * image.height))
+    multiples = [side * scale / multiple_px for side in image.size]
+    has_room = math.prod(map(round, multiples)) * multiple_px**2 <= most_px
+    width, height = (max(1, round(x) if has_room else math.floor(x)) * multiple_px for x in multiples)
     return width, height
 
 

@@ -73,7 +73,7 @@ class PipelineSource:
         return cls(location.name, other, pipeline, location.path, skips_t5)
 
     def _type_for_its_denoiser(self) -> PipelineType:
-        """Only its channels show that a denoiser was trained to inpaint. It fits its base model's folder."""
+        """Only its channels show that a denoiser was trained to inpaint."""
         usual = self.type
         if usual.mask_channels is None or (channels := self._denoisers_channels()) is None:
             return usual

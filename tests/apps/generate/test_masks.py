@@ -1,6 +1,7 @@
 """`generate --mask`, against diffusers' pipelines for inpainting."""
 
 import inspect
+from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -13,6 +14,7 @@ from sd_engines import EngineError
 from sd_engines._apps.generate.images import read_image, read_mask
 from sd_engines._apps.generate.modes import Modes
 from sd_engines._apps.generate.request import GenerationRequest
+from sd_engines._apps.generate.source import PipelineSource
 from sd_engines._base.progress import Progress
 from tests.apps.generate.reference import QUICK, by_diffusers, pixels, single_file
 from tests.apps.generate.test_ui import service_for
@@ -180,3 +182,15 @@ def test_kontext_edits_an_image_at_the_results_size_and_takes_no_mask(given, run
         result, by_diffusers(pipe, image=given["image"], **SIZE, max_area=96 * 64, _auto_resize=False)
     )
     assert "Flux.1 Kontext takes no mask" in run("kontext", *GIVEN, *QUICK, status=2)
+
+
+@pytest.mark.slow
+def test_klein_is_never_asked_for_an_area_that_it_would_shrink():
+    (pipe := small.flux2()).save_pretrained("klein")
+    pipe.default_sample_size = 1024 // pipe.vae_scale_factor
+    source, photo = PipelineSource.find("klein"), Image.new("RGB", (1280, 1024))
+    request = GenerationRequest("a", image=photo, mask=Image.new("L", photo.size, 255))
+    assert replace(request, mask=None).resolve(source, pipe)[0].image.size == (1152, 912)
+    assert request.resolve(source, pipe)[0].image.size == (1136, 912)
+    with pytest.raises(EngineError, match="larger area than 1024x1024"):
+        replace(request, size=(1536, 1024)).check(source)
