@@ -21,9 +21,7 @@ def as_seen_on(engine: Engine, backend: Backend, device: torch.device) -> Engine
 
 def _marked_if_stale(engine: Engine, backend: Backend) -> Engine:
     target, title = engine.recipe.target, BACKENDS[backend.name].title
-    if target is None:
-        return engine
-    if target != backend.target:
+    if target and target != backend.target:
         return replace(engine, stale=f"it was built for another GPU ({target}) than this ({backend.target})")
     if not engine.loads_on(backend.version):
         return replace(engine, stale=f"{title} {engine.backend_version} built it, not {backend.version}")

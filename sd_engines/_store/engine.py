@@ -1,5 +1,6 @@
 """An engine as the store describes it: what was built, its files, and how it compared with PyTorch."""
 
+import contextlib
 import enum
 import hashlib
 import json
@@ -8,6 +9,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from packaging.version import InvalidVersion, Version
 
 from .._base.errors import EngineError, on_one_line
 from .._base.precision import Precision
@@ -268,7 +271,13 @@ class Engine:
         return self.check.speedup if self.check and self.check.passed else 0
 
     def loads_on(self, backend_version: str) -> bool:
-        return self.recipe.target is None or self.backend_version == backend_version
+        """A plan needs the release that compiled it, and a graph for CUDA may use all of its kernels."""
+        if self.recipe.target:
+            return self.backend_version == backend_version
+        if self.recipe.device == "cuda" and self.recipe.graph_version >= 6:
+            with contextlib.suppress(InvalidVersion):
+                return Version(self.backend_version).release[:2] <= Version(backend_version).release[:2]
+        return True
 
 
 @dataclass(frozen=True)

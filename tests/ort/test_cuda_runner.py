@@ -1,6 +1,7 @@
 """Running on CUDA. Tests that take `device` run on the stand-in, and on a GPU where there is one."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from sd_engines._runtime.binding import Binding
 from sd_engines._runtime.cuda_stream import Stream
 from sd_engines._runtime.export import export
 from sd_engines._runtime.request import Request
+from sd_engines._runtime.staleness import as_seen_on
 from sd_engines._store.engine import GRAPH_VERSION
 from sd_engines.ort_backend import _backend
 from sd_engines.ort_backend._cuda_layers import CudaLayers
@@ -243,3 +245,13 @@ def test_each_gpu_captures_and_gives_its_memory_back(index, load, caplog):
     held = used_bytes(device)
     runner.trim()
     assert used_bytes(device) < held
+
+
+@pytest.mark.slow
+def test_an_engine_from_a_later_release_is_stale_and_is_built_again(gpu, store):
+    binding = Binding(read_model(unet().state_dict()), CPU, "ort")
+    backend, engine = binding.best_backend, engines.export_small(store, binding, "fp32")
+    assert not as_seen_on(replace(engine, backend_version="1.18.0"), backend, CPU).stale
+    store.update(later := replace(engine, backend_version="9.0.0"))
+    assert "9.0.0 built it" in as_seen_on(later, backend, CPU).stale
+    assert engines.export_small(store, binding, "fp32").backend_version == backend.version
