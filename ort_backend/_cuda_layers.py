@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._base.precision import Precision
-from .._graphs.builder import CONTRIB, ELEMENT_TYPES, INDEX_TYPE, Value
+from .._graphs.builder import ATTENTION_OPSET, CONTRIB, ELEMENT_TYPES, INDEX_TYPE, Value
 from .._graphs.weight_inputs import WeightInput
 from .._runtime.binding import MOST_COPIED
 from .._weights.lazy import Shape
@@ -26,6 +26,7 @@ _HEAD_MULTIPLE = 8  # of the flash and memory-efficient kernels, which keep scor
 _PACKED_HEAD_WIDTHS = range(_HEAD_MULTIPLE, 257, _HEAD_MULTIPLE)
 _MOST_EQUAL_PARTS = 32
 _FIRST_WITH_BROADCAST_NORM = "1.21"
+_FIRST_WITH_BF16_FLASH_ATTENTION = "1.26"
 
 
 class _Biased(NamedTuple):
@@ -42,6 +43,9 @@ class CudaLayers(CommonLayers):
     def __init__(self, weight_shapes: Mapping[str, Shape], precision: Precision) -> None:
         super().__init__(weight_shapes, precision)
         self.fuses_dit_layers = not is_before(_FIRST_WITH_BROADCAST_NORM)
+        # `MultiHeadAttention` gives bf16 to the slower, memory-efficient kernel.
+        if precision is Precision.BF16 and not is_before(_FIRST_WITH_BF16_FLASH_ATTENTION):
+            self.graph.opset = ATTENTION_OPSET
         self._biased: dict[Value, _Biased] = {}
         # Packing the context's keys and values saves little, and would alone take SDXL over the limit.
         self._packs_context = _share_copied_anyway(weight_shapes) > MOST_COPIED
@@ -126,11 +130,16 @@ class CudaLayers(CommonLayers):
         def widened(x: Value, width: int, by: int) -> Value:
             if not by:
                 return x
-            return self.reshape(self._pad_channels(self.reshape(x, 0, 0, heads, width), 0, by), 0, 0, -1)
+            x = self.widen(self.reshape(x, 0, 0, heads, width))  # only the latest releases pad bf16
+            return self.reshape(self.narrow(self._pad_channels(x, 0, by)), 0, 0, -1)
 
         # Zeros change no score, and come out as zeros.
         operands = (widened(x, head_width, spare) for x in (query, key, value))
-        mixed = self._fused("MultiHeadAttention", *operands, num_heads=heads, scale=head_width**-0.5)
+        scale = head_width**-0.5
+        if self.graph.opset == ATTENTION_OPSET:
+            mixed = self.graph.op("Attention", *operands, q_num_heads=heads, kv_num_heads=heads, scale=scale)
+        else:
+            mixed = self._fused("MultiHeadAttention", *operands, num_heads=heads, scale=scale)
         return widened(mixed, head_width + spare, -spare)
 
     def geglu(self, name: str, tokens: Value) -> Value:
@@ -172,7 +181,7 @@ class CudaLayers(CommonLayers):
     def add(self, a: Value, b: Value) -> Value:
         # An earlier output has other readers, which need its bias added anyway.
         latest = next((x for x in reversed(self._biased) if x in (a, b)), None)
-        if latest is None:
+        if latest is None or self.precision is Precision.BF16:  # which `BiasAdd` does not take
             return super().add(a, b)
         (product, bias, channels), other = self._biased[latest], b if latest == a else a
         total = self._fused("BiasAdd", self.tokens(product, channels), bias, self.tokens(other, channels))

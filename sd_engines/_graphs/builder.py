@@ -46,7 +46,9 @@ _OPSET = 17
 """The newest opset that every supported runtime reads."""
 QUANTISED_OPSET = 19
 """The first opset that quantises fp16 and has FP8."""
-_IR_VERSIONS = {_OPSET: 8, QUANTISED_OPSET: 9}
+ATTENTION_OPSET = 23
+"""The first opset with a standard operator for attention."""
+_IR_VERSIONS = {_OPSET: 8, QUANTISED_OPSET: 9, ATTENTION_OPSET: 11}
 
 
 class GraphBuilder:

@@ -42,7 +42,7 @@ class Layers:
         """Makes the graph take these layers' weights in 8 bits. Call it before anything is written."""
         self._storages = storages
         if storages:
-            self.graph.opset = QUANTISED_OPSET
+            self.graph.opset = max(self.graph.opset, QUANTISED_OPSET)
 
     def conv(self, name: str, image: Value, stride: int = 1, is_padded: bool = True) -> Value:
         image, pads = self.padded_for(name, image, is_padded)

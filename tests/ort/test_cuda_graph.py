@@ -14,11 +14,13 @@ from sd_engines._base.precision import Precision
 from sd_engines._graphs.ports import Ports
 from sd_engines._models.architecture import GraphSpec, Upsampling
 from sd_engines._models.denoiser import DenoiserCall
+from sd_engines._models.loading import read_model
 from sd_engines._models.unet.detect import detect
 from sd_engines._models.unet.diffusers_format import checkpoint_names, settings_from_config
 from sd_engines._models.unet.layouts import LAYOUTS
 from sd_engines._runtime.binding import MOST_COPIED
 from sd_engines.ort_backend._cuda_layers import CudaLayers
+from tests.models.families.cases import CASES
 from tests.ort.operators import evaluator, without_rounding
 from tests.support import models
 
@@ -151,3 +153,16 @@ def test_every_node_fits_its_schema(layout, precision):
     norm.attribute[0].name = "misspelt"
     with pytest.raises(Exception, match="misspelt"):
         check_against_schemas(graph)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["1.24.1", "1.26.0"])
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if "VAE" not in case.family and name != "ltx views"]
+)
+def test_every_node_of_a_transformer_takes_bf16(name, release, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "__version__", release)
+    CASES[name].build().save_pretrained(tmp_path)
+    graph = write(read_model(tmp_path).architecture, Precision.BF16)
+    check_against_schemas(graph)
+    assert ("MultiHeadAttention" if release == "1.26.0" else "Attention") not in operators(graph)

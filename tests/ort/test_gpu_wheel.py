@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.ort import hollow
 
@@ -23,6 +24,7 @@ SAFE_TO_CAPTURE = {
 }
 SD15 = {"layout": "sd15", "precision": "fp16", "height": 65, "width": 64}
 RES_BLOCK, TRANSFORMER = "input_blocks.4.0", "input_blocks.4.1"
+DENOISERS = ("sd3-medium", "flux1", "flux2-klein-4b", "z-image", "anima", "wan-1.3b")
 CASES = [
     {"layout": "sd15", "precision": "fp16", "height": 64, "width": 64},
     {"layout": "sd15", "precision": "fp16", "height": 96, "width": 64, "gpu_arch": 75},
@@ -66,3 +68,16 @@ def test_the_provider_runs_every_node_in_a_way_that_can_be_captured(case, librar
     assert steps["trim"]["held_bytes"] <= steps["open"]["held_bytes"]
     assert ("plan" in steps["first"]["calls"]) == (case.get("layer") != TRANSFORMER)
     assert "plan" not in steps["again"]["calls"]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("layout", [*DENOISERS, "clip", "t5"])
+def test_the_provider_runs_a_transformer(layout, precision, libraries):
+    release = Version(next(Path(WHEELS).glob("onnxruntime_gpu-*.dist-info")).stem.partition("-")[2])
+    if precision == "bf16" and release < Version("1.24"):
+        pytest.skip("this release has no bf16")
+    calls = hollow.run(Path(WHEELS), libraries, "drive_transformer", layout=layout, precision=precision)
+    kernels = " ".join(calls)
+    assert "cublasGemmEx" in kernels
+    if layout in DENOISERS:
+        assert ("flash_fwd" in kernels) == (precision == "fp16" or release >= Version("1.26"))

@@ -26,18 +26,18 @@ def build(wheels, folder):
     headers = [f"-I{each}" for each in wheels.glob("nvidia/*/include")]
     sources = (_HERE / "runtime.c", folder / "rest.c")
     _output("gcc", "-w", "-shared", "-fPIC", *headers, *sources, "-o", folder / "libhollow.so")
-    linked = re.findall(r"\[(libcu.*)\]", _output("readelf", "--dynamic", provider))
+    linked = re.findall(r"\[(lib(?:cu|nvrtc).*)\]", _output("readelf", "--dynamic", provider))
     for name in {*linked, "libcuda.so.1", "libcudnn.so.9"}:
         (folder / name).symlink_to("libhollow.so")
 
 
-def run(wheels, folder, **case):
-    """What `drive.py` saw, in a process of its own."""
+def run(wheels, folder, driver="drive", **case):
+    """What a driver in this package saw, in a process of its own."""
     paths = {
         "PYTHONPATH": os.pathsep.join([str(wheels), str(_HERE.parents[2])]),
         "LD_LIBRARY_PATH": str(folder),
     }
-    command = (sys.executable, "-m", f"{__name__}.drive", folder, json.dumps(case))
+    command = (sys.executable, "-m", f"{__name__}.{driver}", folder, json.dumps(case))
     return json.loads(_output(*command, env=os.environ | paths))
 
 
