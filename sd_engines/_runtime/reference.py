@@ -125,6 +125,8 @@ class _RoundedLayers(TorchFunctionMode):
             return self._round(args[0].to(result.device)) if is_narrowed else result
         if func not in self._LAYERS:
             return func(*args, **kwargs)
+        if func is functional.group_norm:  # whose kernel for channels last is inexact on a flat image
+            args = (args[0].contiguous(), *args[1:])
         result = func(*map(self._round, args), **{name: self._round(x) for name, x in kwargs.items()})
         return self._round(result)
 

@@ -158,24 +158,27 @@ def _cases(reference: Reference, call: ModelCall, precision: Precision, native: 
         return cases
     for variant in call.extreme_variants():
         with contextlib.suppress(Unchecked):  # PyTorch itself overflows on it
-            truth, limit = _truth_and_limit(reference, variant, precision, reference.run(variant))
+            truth, limit = _truth_and_limit(reference, variant, precision)
             cases.append(_Case(variant, truth, max(cases[0].limit, limit)))
     return cases
 
 
 def _truth_and_limit(
-    reference: Reference, call: ModelCall, precision: Precision, native: Outputs
+    reference: Reference, call: ModelCall, precision: Precision, native: Outputs | None = None
 ) -> tuple[Outputs, float]:
+    """`native` is the host's own result. It is given only for an input on which that can be the truth."""
     # A GPU's "fp32" may be TF32.
-    is_exact = reference.dtype == torch.float32 and native[0].device.type == "cpu"
-    truth = native if is_exact or precision.is_quantised else reference.computed_in(Precision.FP32, call)
+    is_exact = reference.dtype == torch.float32 and call.lead.device.type == "cpu"
+    is_usable = is_exact or precision.is_quantised
+    truth = native if native and is_usable else reference.computed_in(Precision.FP32, call)
     if not all(x.isfinite().all() and x.any() for x in truth):
         raise Unchecked("PyTorch's own result for this checkpoint is NaN or all zeros")
     if precision.is_quantised:
         return truth, QUANTISED_ERROR_LIMIT
     if precision is Precision.FP32:
         return truth, FP32_ERROR_LIMIT
-    half = native if reference.dtype == precision.dtype else reference.computed_in(precision, call)
+    is_native = reference.dtype == precision.dtype
+    half = (native or reference.run(call)) if is_native else reference.computed_in(precision, call)
     if not math.isfinite(own_error := relative_error(half, truth)):
         raise Unchecked(f"PyTorch itself overflows in {precision} with this checkpoint")
     return truth, _TIMES_PYTORCH_ERROR * own_error

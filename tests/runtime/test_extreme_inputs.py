@@ -6,6 +6,8 @@ import torch
 from torch.nn import functional
 
 import sd_engines
+from sd_engines._apps import builtin_model
+from sd_engines._apps.cli import main
 from sd_engines._base.device import with_index
 from sd_engines._base.precision import Precision
 from sd_engines._graphs.layers import Layers
@@ -145,3 +147,10 @@ def test_the_self_check_finds_an_engine_that_is_right_only_on_noise(is_hit, batc
     monkeypatch.setattr("sd_engines._base.profiles._CALLS_PER_IMAGE", batch)
     engine = export_small(store, backend="ort")
     assert (engine.check.shape.unet_batch, engine.status) == (batch, "failed")
+
+
+@pytest.mark.slow
+def test_pytorchs_own_error_on_a_flat_image_does_not_fail_an_engine(store):
+    flags = ["--parts", "vae-decoder", "--backend", "ort", "--device", "cpu", "--store", str(store.root)]
+    assert main(["export", str(builtin_model.FOLDER), *flags]) == 0
+    assert store.engines()[0].check.passed
