@@ -103,6 +103,7 @@ def encode_prompts(pipe: Any) -> list[Conditioning]:
 
 def _encode(pipe: Any, prompt: str, read: ReadPrompt) -> Conditioning:
     offered = {"prompt_2": None, "prompt_3": None, "device": pipe.device, "num_images_per_prompt": 1}
+    offered["do_classifier_free_guidance"] = False
     taken = inspect.signature(pipe.encode_prompt).parameters
     options = {name: value for name, value in offered.items() if name in taken}
-    return read(pipe, pipe.encode_prompt(prompt, do_classifier_free_guidance=False, **options))
+    return read(pipe, pipe.encode_prompt(prompt, **options))

@@ -16,7 +16,7 @@ from sd_engines._runtime.quantisation import calibration, smoothquant
 from sd_engines._store.store import Store
 from tests.hosts.diffusers import small
 from tests.models.families.cases import CASES, alone, results
-from tests.support import models, parts
+from tests.support import dits, models, parts
 from tests.support.engines import export_small
 
 pytestmark = pytest.mark.slow
@@ -210,3 +210,12 @@ def test_what_cannot_be_quantised_is_refused(store):
     with pytest.raises(EngineError, match="cannot be calibrated"):
         baked(broken.state_dict(), store.root)(*models.example(broken)[0])
     assert store.entries() == []
+
+
+@pytest.mark.parametrize("build", [small.sdxl, small.sd3, small.flux, small.flux2, small.ltx, small.wan])
+def test_each_family_is_baked_from_its_pipelines_prompts(build, store, tmp_path):
+    dits.stand_in_for_ftfy()
+    build().save_pretrained(tmp_path / "pipeline")
+    flags = ["--precision", "int8", "--bake", "--height", "64", "--width", "64", "--device", "cpu", "--json"]
+    assert main(["export", str(tmp_path / "pipeline"), "--store", str(store.root), *flags]) == 0
+    assert [x.calibrated_on for x in store.engines() if x.recipe.is_calibrated] == ["built-in prompts"]
