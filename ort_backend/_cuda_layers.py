@@ -152,8 +152,10 @@ class CudaLayers(CommonLayers):
         return self._fused("QuickGelu", x, alpha=1.0)
 
     def gelu_tanh(self, x: Value) -> Value:
+        """In bf16, `FastGelu` rounds 1 + tanh so coarsely that the exact GELU is nearer to the true value."""
+        with_bias, plain = ("BiasGelu", "Gelu") if self.precision is Precision.BF16 else ("FastGelu",) * 2
         biased = self._biased.get(x)
-        return self._fused("FastGelu", biased.product, biased.bias) if biased else super().gelu_tanh(x)
+        return self._fused(with_bias, biased.product, biased.bias) if biased else self._fused(plain, x)
 
     def rope_on_heads(
         self, x: Value, cos: Value, sin: Value, heads: int, head_width: int, is_interleaved: bool

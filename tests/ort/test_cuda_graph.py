@@ -166,3 +166,4 @@ def test_every_node_of_a_transformer_takes_bf16(name, release, tmp_path, monkeyp
     graph = write(read_model(tmp_path).architecture, Precision.BF16)
     check_against_schemas(graph)
     assert ("MultiHeadAttention" if release == "1.26.0" else "Attention") not in operators(graph)
+    assert "FastGelu" not in operators(graph)
