@@ -6,6 +6,7 @@ of scaled fp8 have no such JSON, and name their scales `scale_weight`.
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,6 +30,12 @@ _TEXT_ENCODERS = ("text_encoders.", "cond_stage_model.", "conditioner.")
 _FP8_TYPES = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
 _INT8 = "int8_tensorwise"
 _MOST_JSON_BYTES = 4096
+_LEAST_SCALED_PEAK = 224
+"""Half of e4m3's range. A scaled layer's largest value is above it, and a trained layer's is far below."""
+_EMBEDDING = re.compile(r"(^|\.)(shared|embed_tokens|token_embedding|relative_attention_bias)$")
+"""T5's embeddings are trained to large values."""
+_QUANTISERS_TENSOR = re.compile(rf"(.+)\.({_FORMAT}|scale_weight|weight_scale\w*)")
+_USE_A_KNOWN_FORM = "Use a copy in 16 bits, in fp8 or in INT8."
 
 
 class _Layer(NamedTuple):
@@ -49,6 +56,7 @@ def with_scales_joined(weights: Weights, subject: object) -> Weights:
         for name, settings in formats.items()
         if _is_known(settings) or not name.startswith(_TEXT_ENCODERS)
     }
+    _require_no_lost_scale(weights, subject)
     if not layers:
         return weights
     unused = {f"{name.removesuffix('.weight')}.{kind}" for name in layers for kind in _UNUSED}
@@ -58,16 +66,60 @@ def with_scales_joined(weights: Weights, subject: object) -> Weights:
         if (layer := layers.get(name)) is None:
             return weights.stored(name)
         values = weights[name].view(layer.dtype) if layer.dtype else weights[name]
-        scale = weights[layer.scale].float()
-        if not (scale.isfinite().all() and (scale >= 0).all()):
-            raise damaged(subject, f"{layer.scale} is negative or not finite")
-        joined = QuantisedWeight(values, scale, layer.group)
+        joined = QuantisedWeight(values, weights[layer.scale].float(), layer.group)
         return joined if layer.storage else joined.dequantised()
 
     storages = {name: each for name, each in kept.storages.items() if name not in layers}
     storages |= {name: layer.storage for name, layer in layers.items() if layer.storage}
     types = {name: str(layer.storage.precision) if layer.storage else "fp8" for name, layer in layers.items()}
     return replace(kept.read_by(read), storages=storages, types={**kept.types, **types}, has_scales=True)
+
+
+def require_all_joined(weights: Weights, subject: object) -> None:
+    """Refuses the quantised layers that `with_scales_joined` left, which a library would take for floats."""
+    layers = {name.removesuffix(".weight") for name in weights.integers if name.endswith(".weight")}
+    if layers := layers | _described_layers(weights):
+        raise EngineError(
+            f"{subject} has {min(layers)} quantised in a form which engines do not read.",
+            remedy=_USE_A_KNOWN_FORM,
+        )
+
+
+def _described_layers(weights: Weights) -> set[str]:
+    """Names the layers that have a scale or a format beside their weight."""
+    return {match[1] for name in weights if (match := _QUANTISERS_TENSOR.fullmatch(name))}
+
+
+def _require_no_lost_scale(weights: Weights, subject: object) -> None:
+    """A sound file may have plain fp8 beside scaled fp8, so only a layer's values show that it had a scale.
+
+    In a model with no scale at all, the smallest layer stands for the others, so that little is read.
+    """
+    scaled = _described_layers(weights)
+    plain: dict[str, list[str]] = {}
+    for name, kind in weights.types.items():
+        layer = name.removesuffix(".weight")
+        is_matrix = kind == "fp8" and layer != name and len(weights.shapes[name]) > 1
+        if is_matrix and all(weights.shapes[name]) and layer not in scaled and not _EMBEDDING.search(layer):
+            plain.setdefault(_model_of(name), []).append(name)
+    with_scales = set(map(_model_of, scaled))
+    for model, names in plain.items():
+        smallest = min(names, key=lambda name: math.prod(weights.shapes[name]))
+        for name in names if model in with_scales else [smallest]:
+            if _peak(weights.stored(name)) >= _LEAST_SCALED_PEAK:
+                raise damaged(subject, f"{name} holds scaled fp8, and its scale is missing")
+
+
+def _model_of(name: str) -> str:
+    """Names a checkpoint's text encoder by its prefix, and everything else by an empty string."""
+    return ".".join(name.split(".")[:2]) if name.startswith(_TEXT_ENCODERS) else ""
+
+
+def _peak(weight: Stored) -> float:
+    """Returns the largest magnitude in plain fp8, whose bytes without their sign sort as the values do."""
+    if isinstance(weight, QuantisedWeight):
+        return 0
+    return float((weight.detach().view(torch.uint8) & 0x7F).max().view(weight.dtype).float())
 
 
 def _formats(weights: Weights, subject: object) -> dict[str, Mapping[str, Any]]:
@@ -113,7 +165,7 @@ def _layer(weights: Weights, name: str, settings: Mapping[str, Any], subject: ob
     if not _is_known(settings):
         raise EngineError(
             f"{subject} has {name} quantised as {form!r}, which engines do not read.",
-            remedy="Use a copy in 16 bits, in fp8 or in INT8.",
+            remedy=_USE_A_KNOWN_FORM,
         )
     if len(shape := weights.shapes.get(weight, ())) < 2:
         raise damaged(subject, f"the quantised layer {name} has no weight")
@@ -127,6 +179,8 @@ def _layer(weights: Weights, name: str, settings: Mapping[str, Any], subject: ob
             f"{subject} has scales of shape {list(size)} for {weight}, which is {list(shape)}.",
             remedy="Use a copy with one scale for each layer or each row. If this is one, download it again.",
         )
+    if not ((factors := weights[scale].float()).isfinite().all() and (factors >= 0).all()):
+        raise damaged(subject, f"{scale} is negative or not finite")
     if form == _INT8:
         group, is_in_floats = (
             _group(name, shape[1], settings, subject),

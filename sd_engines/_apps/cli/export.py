@@ -68,7 +68,6 @@ def export_command(
     log_file = None if build_log is None else LogFile(local_path(build_log))
     models = _read(ModelLocation.find(model), parts)
     main = models[0].architecture
-    _require_sound_scales(models[0])
     if request.weights is not WeightMode.INPUTS and not all(each.weights.have_values for each in models):
         raise EngineError(
             f"{model} has a config and no weights, and this engine would hold them.",
@@ -160,12 +159,6 @@ def _read(source: ModelLocation, parts: list[str] | None) -> list[Model]:
             f"There is no part {unknown[0]!r}.", remedy=f"Use all, or some of: {', '.join(names)}."
         )
     return read_components(source, [role for role in Role if not parts or {"all", role.value} & set(parts)])
-
-
-def _require_sound_scales(model: Model) -> None:
-    """Raises for a damaged scale. A shared engine's build reads none, so its export would succeed."""
-    for name in model.weights.storages if model.weights.has_scales else ():
-        model.weights.stored(name)
 
 
 def _encode_prompts(model: str) -> list[Conditioning]:

@@ -204,11 +204,14 @@ def test_export_says_that_an_engine_for_8_bit_weights_serves_only_such_models(st
     assert "checkpoints that have this one's layers in the same 8-bit form" in capsys.readouterr().out
 
 
-def test_export_refuses_a_file_with_a_damaged_scale(store, tmp_path, capsys):
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("command", [["export", "--device", "cpu"], ["inspect"]])
+def test_a_file_with_a_damaged_scale_is_refused(command, dtype, store, tmp_path, capsys):
     tensors, layers = quantised.quantise(module := quantised.transformer(), "fp8")
     tensors[f"{LAYER}.weight_scale"] = torch.tensor(torch.nan)
+    tensors[f"{LAYER}.weight"] = tensors[f"{LAYER}.weight"].float().to(dtype)
     folder = quantised.save(tmp_path / "model", module, tensors, layers)
-    assert main(["export", str(folder), "--device", "cpu", "--store", str(store.root)]) == 2
+    assert main([*command, str(folder), "--store", str(store.root)]) == 2
     assert "not finite). Download it again." in capsys.readouterr().err
     assert not store.engines()
 
@@ -219,3 +222,42 @@ def test_an_fp8_layer_that_has_lost_its_scale_is_refused(tmp_path):
     del tensors[f"{LAYER}.weight_scale"]
     with pytest.raises(EngineError, match="weight_scale is missing"):
         read_model(quantised.save(tmp_path, module, tensors, layers))
+
+
+def scaled_without_json(dtype=torch.float8_e4m3fn, peak=448, kind="scale_weight"):
+    """Returns a Wan file in floats, and in fp8 with scales in its blocks and without them elsewhere."""
+    floats = dits.wan_file(dits.wan(num_layers=1, **dits.FULL_HEADS["wan"]))
+    tensors = {name: x.to(dtype) for name, x in floats.items()}
+    for name, x in floats.items():
+        if x.ndim == 2 and name.startswith("blocks."):
+            scale = x.abs().max() / peak
+            tensors |= {name: (x / scale).to(dtype), name.removesuffix("weight") + kind: scale}
+    return floats, tensors
+
+
+@pytest.mark.parametrize("kind", ["scale_weight", "weight_scale"])
+@pytest.mark.parametrize(
+    ("dtype", "peak"), [(torch.float8_e4m3fn, 448), (torch.float8_e4m3fn, 240), (torch.float8_e5m2, 57_344)]
+)
+def test_plain_fp8_beside_scaled_fp8_is_told_from_a_lost_scale(dtype, peak, kind):
+    floats, tensors = scaled_without_json(dtype, peak, kind)
+    weights = read_model(tensors).weights
+    assert torch.equal(weights["proj_out.weight"].float(), floats["head.head.weight"].to(dtype).float())
+    del tensors[f"blocks.0.self_attn.k.{kind}"]
+    with pytest.raises(EngineError, match=r"damaged .*self_attn\.k\.weight holds scaled fp8"):
+        read_model(tensors)
+
+
+def test_a_file_that_has_lost_every_scale_is_refused():
+    floats, tensors = scaled_without_json()
+    with pytest.raises(EngineError, match="its scale is missing"):
+        read_model({name: tensors[name] if name.startswith("blocks.") else x for name, x in floats.items()})
+
+
+def test_t5s_large_embeddings_are_not_taken_for_scaled_fp8():
+    large = torch.full([4, 4], 320.0).to(torch.float8_e4m3fn)
+    names = ("shared", "encoder.block.0.layer.0.SelfAttention.relative_attention_bias")
+    tensors = {f"model.diffusion_model.{name}": x for name, x in scaled_without_json()[1].items()}
+    assert read_model(
+        tensors | {f"text_encoders.umt5xxl.{x}.weight": large for x in names}
+    ).weights.has_scales
