@@ -14,7 +14,6 @@ from typing import ClassVar, Generic, TypeVar
 
 import torch
 
-from .._base.errors import EngineError
 from .._base.precision import Precision
 from .._base.profiles import PIXELS_PER_LATENT, Bounds, CallShape, Profile
 from .._graphs.builder import Axes, Graph, Value
@@ -25,6 +24,7 @@ from .._weights.lazy import Weights
 from .architecture import GraphSpec, Role, TensorShapes
 from .denoiser import Denoiser
 from .limits import Limits
+from .model import UnusableWeights
 
 LayerMap = Mapping[str, Sequence[str]]
 """Our layers under the name that a file or a module has for them. Several are the rows of one fused layer."""
@@ -231,7 +231,7 @@ def reading_shapes(family: str) -> Iterator[None]:
     try:
         yield
     except (ArithmeticError, LookupError, ValueError) as error:
-        raise EngineError(
+        raise UnusableWeights(
             f"A tensor of this {family} model is missing or misshapen ({error}).",
             remedy="Use a complete one.",
         ) from error

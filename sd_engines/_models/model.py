@@ -1,4 +1,4 @@
-"""A model, and the error for weights that do not fit its architecture."""
+"""A model, and the errors for weights that do not fit its architecture."""
 
 import math
 import os
@@ -20,7 +20,11 @@ _MISFIT = "The tensors do not fit the {family} model that they outline: {report}
 _REMEDY = "Use a complete checkpoint with no added layers."
 
 
-class Misfit(EngineError):
+class UnusableWeights(EngineError):
+    """The tensors themselves are at fault, so PyTorch would not run the model correctly either."""
+
+
+class Misfit(UnusableWeights):
     """Tensors are mismatched, missing or unexpected."""
 
     architecture: Architecture
@@ -51,7 +55,7 @@ class Model:
         family = architecture.family
         if weights.integers:
             example = weights.origin(min(weights.integers))
-            raise EngineError(
+            raise UnusableWeights(
                 f"{len(weights.integers)} of the {family} model's tensors, such as {example}, hold integers.",
                 remedy="Use a checkpoint in fp32, fp16, bf16 or fp8, or in INT8 as ComfyUI saves it.",
             )

@@ -33,11 +33,12 @@ from ..._models.loading.checkpoints import scheduler_overrides
 from ..._models.loading.location import CONFIG
 from ..._models.loading.models import families_in, read_components, read_model
 from ..._models.loading.quantised_modules import quantised_layers, quantised_module
-from ..._models.model import Misfit
+from ..._models.model import UnusableWeights
 from ..._runtime.reference import library_module
 from ..._weights.configs import read_config
 from ..._weights.files import open_any, open_file, open_folder
 from ..._weights.lazy import Weights
+from ..._weights.quantised_files import require_all_joined
 from .modular import AnimaPipeline, pipeline_class
 from .source import SD3_T5, PipelineSource, read_index
 
@@ -86,57 +87,68 @@ def load_pipeline(source: PipelineSource, device: torch.device, dtype: torch.dty
 
 
 def _from_folder(folder: Path, pipeline_type: PipelineType, dtype: torch.dtype) -> Any:
-    stored = {}
+    stored, main_parts = {}, (pipeline_type.denoiser, *pipeline_type.encoders, "vae")
     for file in sorted(folder.glob(f"*/{CONFIG}")):
-        readers = families_in(config := read_config(file))
-        is_needed = readers or file.parent.name in (pipeline_type.denoiser, *pipeline_type.encoders, "vae")
-        if is_needed and (weights := open_folder(file.parent)) is not None:
-            stored[file.parent.name] = weights
-            if weights.has_scales:
-                raise EngineError(
-                    f"{file.parent} has weights with scales, which diffusers would ignore.",
-                    remedy="Give the model as a single file, with this pipeline's folder after --config.",
-                )
-            for reader in readers:
-                with _only_misfits(file.parent):
-                    reader.read(reader.among(weights), config)
+        if families_in(read_config(file)) or file.parent.name in main_parts:
+            stored[file.parent.name] = _checked_weights(file.parent)
     with _with_utf8_configs(folder) as readable:
-        pipe = _from_pretrained(readable, pipeline_type, dtype, {})
-    for name in (pipeline_type.denoiser, *pipeline_type.encoders, "vae"):
-        if name in stored and getattr(pipe, name) is not None:
-            _require_enough_values(stored[name], pipe, name, folder)
+        pipe = _from_pretrained(folder, readable, pipeline_type, dtype, {})
+    for name in main_parts:
+        _require_enough_values(stored.get(name), getattr(pipe, name, None), name, folder)
     return pipe
+
+
+def _checked_weights(folder: Path) -> Weights | None:
+    """Opens the weights in a component's folder, and refuses those that its library would load wrongly."""
+    if (weights := open_folder(folder)) is None:
+        return None
+    readers = families_in(config := read_config(folder / CONFIG))
+    if weights.has_scales:
+        is_denoiser = any(reader.role is Role.DENOISER for reader in readers)
+        raise EngineError(
+            f"{folder} has weights with scales, which diffusers would ignore.",
+            remedy="Give the model as a single file, with this pipeline's folder after --config."
+            if is_denoiser
+            else "Put a copy in 16 bits or in plain fp8 in that folder.",
+        )
+    for reader in readers:
+        with _only_unusable_weights(folder):
+            reader.read(reader.among(weights), config)
+    require_all_joined(weights, folder)
+    return weights
 
 
 def _from_file(source: PipelineSource, dtype: torch.dtype) -> Any:
     file, stored = source.path, source.components_in_file()
     model = None
-    with _only_misfits(file):
+    with _only_unusable_weights(file):
         model = read_model(file)
-    with _only_misfits(file):
+    with _only_unusable_weights(file):
         read_components(file, (Role.VAE_ENCODER, Role.VAE_DECODER))
-    overrides = scheduler_overrides(file, open_any(file))
-    with _with_utf8_configs(source.pipeline.path) if source.pipeline else contextlib.nullcontext() as config:
+    require_all_joined(in_file := open_any(file), file)
+    overrides = scheduler_overrides(file, in_file)
+    folder = source.pipeline.path if source.pipeline else None
+    with _with_utf8_configs(folder) if folder else contextlib.nullcontext() as config:
         given: dict[str, object] = {}
         for name in (name for name, weights in stored.items() if not weights):
             has_weights = config and any(Path(config, name).glob("*.safetensors"))
             if name == SD3_T5 and (source.skips_t5 or not has_weights):
                 given |= {name: None, "tokenizer_3": None}  # SD3 runs without T5, and many files lack it
-            elif config is None:
+            elif folder is None or config is None:
                 raise EngineError(
                     f"{file} has no {name}.",
                     remedy=f"Give --config the folder or hub name of the {source.type.title} pipeline that "
                     "the file was trained from.",
                 )
             else:
-                given[name] = _load_component(config, name, dtype)
+                given[name] = _load_component(folder, config, name, dtype)
         if model and quantised_layers(model):
             given[source.type.denoiser] = quantised_module(model, torch.device("cpu"), dtype)
         elif model and isinstance(model.architecture, DiT):  # diffusers reads only some of these files' forms
             in_memory = replace(model, weights=model.weights.in_memory())  # since LoRAs are merged in place
             given[source.type.denoiser] = library_module(in_memory, torch.device("cpu"), dtype)
-        if config and given.keys() >= {*stored, source.type.denoiser}:
-            pipe = _from_pretrained(config, source.type, dtype, given)
+        if folder and config and given.keys() >= {*stored, source.type.denoiser}:
+            pipe = _from_pretrained(folder, config, source.type, dtype, given)
         else:
             to_read = {name for weights in stored.values() for name in weights}
             with _as_safetensors(file, dtype, to_read if source.type.denoiser in given else None) as path:
@@ -144,26 +156,26 @@ def _from_file(source: PipelineSource, dtype: torch.dtype) -> Any:
                     str(path), config=config, torch_dtype=dtype, **given
                 )
     for name in stored.keys() - given.keys():
-        _require_enough_values(stored[name], pipe, name, file)
+        _require_enough_values(stored[name], getattr(pipe, name), name, file)
     if isinstance(pipe, AnimaPipeline):
-        _load_text_adapter(pipe.components["text_conditioner"], open_any(file))
+        _load_text_adapter(pipe.components["text_conditioner"], in_file)
     if overrides:
         pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, **overrides)
     return pipe
 
 
 def _from_pretrained(
-    folder: str, pipeline_type: PipelineType, dtype: torch.dtype, given: Mapping[str, object]
+    folder: Path, readable: str, pipeline_type: PipelineType, dtype: torch.dtype, given: Mapping[str, object]
 ) -> Any:
     """Loads the components that are not `given`, from the folder alone, wherever a modular index points."""
     if (kind := pipeline_class(pipeline_type.pipelines[0])) is AnimaPipeline:
         lacking = inspect.signature(kind).parameters.keys() - given.keys()
-        return kind(**given, **{name: _load_component(folder, name, dtype) for name in lacking})
+        return kind(**given, **{name: _load_component(folder, readable, name, dtype) for name in lacking})
     return kind.from_pretrained(
-        folder,
+        readable,
         torch_dtype=dtype,
         use_safetensors=True,
-        variant=None if given else _only_variant(Path(folder, pipeline_type.denoiser)),
+        variant=None if given else _only_variant(Path(readable, pipeline_type.denoiser)),
         low_cpu_mem_usage=diffusers.utils.is_accelerate_available(),
         **given,
     )
@@ -175,32 +187,37 @@ def _load_text_adapter(module: torch.nn.Module, weights: Weights) -> None:
         module.load_state_dict(dict(weights.renamed(names)))
 
 
-def _load_component(folder: str, name: str, dtype: torch.dtype) -> object:
-    library, class_name = read_index(Path(folder))[name][:2]
+def _load_component(folder: Path, readable: str, name: str, dtype: torch.dtype) -> object:
+    """Loads one part of a pipeline. `readable` is the folder as `_with_utf8_configs` gives it."""
+    library, class_name = read_index(folder)[name][:2]
     kind = getattr(diffusers if library == "diffusers" else transformers, class_name)
     if not issubclass(kind, torch.nn.Module):
-        return kind.from_pretrained(folder, subfolder=name)
-    variant = _only_variant(Path(folder, name))
-    return kind.from_pretrained(
-        folder, subfolder=name, torch_dtype=dtype, use_safetensors=True, variant=variant
+        return kind.from_pretrained(readable, subfolder=name)
+    stored, variant = _checked_weights(folder / name), _only_variant(folder / name)
+    module = kind.from_pretrained(
+        readable, subfolder=name, torch_dtype=dtype, use_safetensors=True, variant=variant
     )
+    _require_enough_values(stored, module, name, folder)
+    return module
 
 
 @contextlib.contextmanager
-def _only_misfits(path: Path) -> Iterator[None]:
-    """Raises only for tensors that do not fit. A model that merely has no graph can still run on PyTorch."""
+def _only_unusable_weights(path: Path) -> Iterator[None]:
+    """Drops the error of a model that merely has no graph, since that can still run on PyTorch."""
     try:
         yield
-    except Misfit as error:
+    except UnusableWeights as error:
         raise EngineError(f"Cannot load {path}. {error.cause}", remedy=error.remedy) from error
     except EngineError:
         pass
 
 
-def _require_enough_values(stored: Weights, pipe: Any, name: str, path: Path) -> None:
+def _require_enough_values(stored: Weights | None, module: Any, name: str, path: Path) -> None:
     """Checks the layers that none of our graphs has. It counts values, because diffusers renames tensors."""
+    if stored is None or module is None:
+        return
     sizes = (math.prod(shape) for key, shape in stored.shapes.items() if not key.endswith("position_ids"))
-    if sum(sizes) < sum(parameter.numel() for parameter in getattr(pipe, name).parameters()):
+    if sum(sizes) < sum(parameter.numel() for parameter in module.parameters()):
         raise EngineError(f"Tensors of the {name} are missing from {path}.", remedy="Use a complete copy.")
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.apps.generate.reference import QUICK, single_file
 from tests.hosts.diffusers import small
 from tests.hosts.diffusers.test_loras import lora
-from tests.support import models
+from tests.support import checkpoints, dits, models, quantised
 
 
 @pytest.fixture
@@ -107,6 +107,84 @@ def test_a_tensor_that_a_single_file_lacks_is_never_random(start, refused, folde
     del tensors[max(name for name in tensors if name.startswith(start) and name.endswith(".bias"))]
     save_file(tensors, "model.safetensors")
     assert "missing" in refused("model.safetensors", *QUICK, "--config", folder)
+
+
+def spoiled(tensors, part, form):
+    """Quantises the first linear layer with `part` in its name, in a form that diffusers would misread."""
+    name = min(name for name, x in tensors.items() if part in name and x.ndim == 2)
+    layer, x = name.removesuffix("weight"), tensors[name]
+    in_range = x / x.abs().max()
+    values = (127 * in_range).to(torch.int8) if "int8" in form else (448 * in_range).to(torch.float8_e4m3fn)
+    scale = {f"{layer}weight_scale": torch.ones(())}
+    others = {
+        "int8": scale,
+        "bare int8": {},
+        "fp8": scale,
+        "bare fp8": {},
+        "mxfp8": scale | {f"{layer}comfy_quant": quantised.as_json({"format": "mxfp8"})},
+        "fp8 in blocks": {f"{layer}weight_scale_inv": torch.ones(2, 2)},
+    }
+    return tensors | {name: values} | others[form]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sd3", "z_image", "wan"])
+def test_a_denoiser_in_unreadable_integers_is_refused_as_by_export(name, refused):
+    pytest.importorskip("av")
+    (pipe := getattr(small, name)()).save_pretrained("base")
+    if name == "sd3":
+        tensors = checkpoints.sd3("3") | checkpoints.vae(pipe.vae)
+    else:
+        tensors = getattr(dits, f"{name}_file")(getattr(dits, name)(**dits.FULL_HEADS[name]))
+    save_file(spoiled(tensors, ".0.", "int8"), "model.safetensors")
+    assert "hold integers" in refused("model.safetensors", command="export")
+    assert "hold integers" in refused("model.safetensors", *QUICK, "--config", "base")
+
+
+@pytest.mark.parametrize("form", ["int8", "bare int8", "bare fp8", "mxfp8", "fp8 in blocks"])
+def test_a_files_text_encoder_never_loses_its_scales(form, refused, folder):
+    save_file(spoiled(single_file(small.sd()), "mlp.fc1", form), "model.safetensors")
+    words = "its scale is missing" if form == "bare fp8" else "fc1 quantised in a form which"
+    assert words in refused("model.safetensors", *QUICK, "--config", folder)
+
+
+@pytest.mark.parametrize(
+    ("form", "words"),
+    [
+        ("fp8", "would ignore. Put a copy in 16 bits"),
+        ("bare fp8", "its scale is missing"),
+        ("int8", "hold integers"),
+        ("missing", "1 missing"),
+    ],
+)
+def test_a_text_encoder_after_config_is_checked_as_in_a_folder(form, words, refused, folder):
+    tensors = load_file(folder / "text_encoder/model.safetensors")
+    if form == "missing":
+        del tensors[min(name for name in tensors if "mlp.fc1" in name)]
+    else:
+        tensors = spoiled(tensors, "mlp.fc1", form)
+    save_file(tensors, shutil.copytree(folder, Path("copy")) / "text_encoder/model.safetensors")
+    models.save_checkpoint(small.sd().unet, "unet.safetensors")
+    assert words in refused("copy", *QUICK)
+    assert words in refused("unet.safetensors", *QUICK, "--config", "copy")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("form", "words"), [("int8", "quantised in a form"), ("missing", "are missing from")]
+)
+def test_a_text_encoder_that_has_no_engine_is_checked_too(form, words, refused):
+    model = dits.z_image(**dits.FULL_HEADS["z_image"])
+    (pipe := small.z_image(transformer=model)).save_pretrained("base")
+    save_file(dits.z_image_file(model), "model.safetensors")
+    tensors = {name: x.clone() for name, x in pipe.text_encoder.state_dict().items()}
+    if form == "missing":
+        del tensors[min(name for name in tensors if "up_proj" in name)]
+    else:
+        tensors = spoiled(tensors, "up_proj", form)
+    save_file(tensors, "base/text_encoder/model.safetensors", {"format": "pt"})
+    assert words in refused("base", *QUICK)
+    assert words in refused("model.safetensors", *QUICK, "--config", "base")
 
 
 def test_a_block_pattern_that_fits_nothing(refused, folder):
