@@ -49,6 +49,8 @@ class PipelineType:
     """The area beyond which that class shrinks an image."""
     mask_channels: int | None = None
     """The inputs for the mask in a denoiser that was trained to inpaint, which also takes two latents."""
+    channels: tuple[int, int] | None = None
+    """The architecture's inputs and outputs, where they tell this type's files from others with its mark."""
 
     @property
     def needs_mask(self) -> bool:

@@ -73,8 +73,10 @@ class PipelineSource:
         return cls(location.name, other, pipeline, location.path, skips_t5)
 
     def _type_for_its_denoiser(self) -> PipelineType:
-        """Only its channels show that a denoiser was trained to inpaint."""
+        """Only its channels show that a denoiser was trained to inpaint, or which of Wan's a file holds."""
         usual = self.type
+        if self.file and usual.channels:
+            return self._type_with(self._denoisers_channels())
         if usual.mask_channels is None or (channels := self._denoisers_channels()) is None:
             return usual
         needs_mask = channels[0] == 2 * channels[1] + usual.mask_channels
@@ -82,6 +84,16 @@ class PipelineSource:
             if (each.mark, each.needs_mask) == (usual.mark, needs_mask):
                 return each
         return replace(usual, title=f"{usual.title} inpainting", pipelines=(str(usual.inpainting),) * 2)
+
+    def _type_with(self, channels: tuple[int, int] | None) -> PipelineType:
+        relatives = (each for each in PIPELINE_TYPES if each.mark == self.type.mark)
+        own = next((each for each in relatives if each.channels == channels), self.type)
+        if self.pipeline and own != self.type:
+            raise EngineError(
+                f"{self.file} is {own.title}, and --config {self.pipeline} is {self.type.title}.",
+                remedy=f"Give --config a pipeline of {own.title}, whose class is {own.pipelines[0]}.",
+            )
+        return own
 
     def _denoisers_channels(self) -> tuple[int, int] | None:
         """Returns the inputs and the outputs, or None for a model whose fault its loading will report."""

@@ -19,6 +19,8 @@ __all__ = ["FAMILIES", "IMAGE", "RUN_TIMESTEPS", "Wan", "read", "read_checkpoint
 _SMALL = Wan(heads=12, depth=30, mlp_width=8960)
 _MEDIUM = Wan(heads=24, depth=30, mlp_width=14_336, in_channels=192, out_channels=192)
 _FROM_IMAGE = "WanImageToVideoPipeline"
+_FROM_IMAGE_CHANNELS = 144
+"""A patch of 2x2 pixels of the latent, of its mask and of the first frame's latent."""
 _FROM_TEXT = PipelineType(
     "Wan",
     ("WanPipeline",),
@@ -30,6 +32,7 @@ _FROM_TEXT = PipelineType(
     overflows_fp16=True,
     frame_step=STEP_FRAMES,
     fps=16,
+    channels=(_SMALL.in_channels, _SMALL.out_channels),
 )
 
 FAMILIES = (
@@ -54,6 +57,7 @@ FAMILIES = (
                 title="Wan for image to video",
                 pipelines=(_FROM_IMAGE, _FROM_IMAGE),
                 encoders={**_FROM_TEXT.encoders, "image_encoder": "clip_vision."},
+                channels=(_FROM_IMAGE_CHANNELS, _SMALL.out_channels),
                 packages={"ftfy": "video"},
             ),
             replace(
@@ -63,6 +67,7 @@ FAMILIES = (
                 flag="expand_timesteps",
                 multiple_px=32,
                 fps=24,
+                channels=(_MEDIUM.in_channels, _MEDIUM.out_channels),
                 packages={"ftfy": "video"},
             ),
         ],

@@ -1,5 +1,6 @@
 """`generate` with Z-Image, Anima and Wan, against their diffusers pipelines."""
 
+import itertools
 import sys
 
 import av
@@ -100,6 +101,28 @@ def test_wan_5b_starts_from_text_or_from_an_image(drawn, run):
     expected = by_diffusers(small.wan_5b(), **SIZE, image=image, num_frames=5)
     assert small.distance(drawn("wan", "--image", "in.png", "--frames", 5)[0], expected) < 0.1
     assert "multiples of 32" in run("wan", "--size", "48x32", *QUICK, status=2)
+
+
+def test_a_file_of_wan_is_known_by_its_channels(drawn, run):
+    sizes = {"num_layers": 1, "attention_head_dim": 128}
+    pipes = {"Wan": small.wan(), "Wan for image to video": with_clip(), "Wan 2.2 5B": small.wan_5b()}
+    channels = {"in_channels": 48, "out_channels": 48}
+    denoisers = (dits.wan(**sizes), dits.wan_with_clip(**sizes), dits.wan(**sizes, **channels))
+    for (title, pipe), denoiser in zip(pipes.items(), denoisers, strict=True):
+        pipe.transformer = denoiser
+        pipe.save_pretrained(title)
+        save_file(dits.wan_file(denoiser), f"{title}.safetensors")
+    for own, other in itertools.permutations(pipes, 2):
+        message = run(f"{own}.safetensors", "--config", other, *QUICK, status=2)
+        assert f"Give --config a pipeline of {own}," in message
+
+    (image := small.picture(96, 32)).save("in.png")
+    title = "Wan for image to video"
+    given = (f"{title}.safetensors", "--image", "in.png", "--frames", 5)
+    assert "needs a first frame" in run(given[0], *QUICK, status=2)
+    assert f"name of the {title} pipeline" in run(*given, *QUICK, status=2)
+    expected = by_diffusers(pipes[title], **SIZE, image=image, num_frames=5)
+    assert small.distance(drawn(*given, "--config", title)[0], expected) < 0.1
 
 
 def test_one_file_cannot_stand_for_two_experts(run):
