@@ -61,6 +61,53 @@ def test_a_lora_for_flux_dev_changes_only_the_latents_inputs_of_fill(caplog):
         merge_loras(pipe, family_of(pipe), [open_lora(factors(names, WIDTH, 32), 1)])
 
 
+@pytest.mark.parametrize(
+    ("version", "layer", "family"),
+    [
+        (2, "double_blocks.0.processor.proj_lora1.{}.weight", "Flux.1"),
+        (2, "lora_unet_double_blocks_18_img_attn_proj.lora_{}.weight", "Flux.1"),
+        (2, "lora_unet_double_blocks_0_img_mod_lin.lora_{}.weight", "Flux.1"),
+        (2, "transformer.single_transformer_blocks.0.attn.to_q.lora.{}.weight", "Flux.1"),
+        (2, "transformer.transformer_blocks.0.ff.net.2.lora.{}.weight", "Flux.1"),
+        (1, "transformer.single_transformer_blocks.0.attn.to_qkv_mlp_proj.lora.{}.weight", "Flux.2"),
+        (1, "transformer.transformer_blocks.59.attn.to_q.lora.{}.weight", "a larger model"),
+    ],
+)
+def test_a_lora_whose_attention_layers_fit_may_be_for_another_family(version, layer, family):
+    model = read_model(original_tensors(with_full_heads(version).state_dict()))
+    shared = "lora_unet_double_blocks_0_txt_attn_proj.lora_{}.weight"
+    fitting, telling = (factors(map(x.format, ("up", "down")), WIDTH, WIDTH) for x in (shared, layer))
+    assert with_loras(model, [(fitting, 1)]) is not model
+    with pytest.raises(EngineError, match=f"is for {family}.* and the model is Flux.{version}"):
+        with_loras(model, [(fitting | telling, 1)])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_lora_may_change_every_layer_of_a_flux_file(version, caplog):
+    tensors, lora = original_tensors(with_full_heads(version).state_dict()), {}
+    for name, x in tensors.items():
+        if x.ndim == 2 and "final_layer" not in name:
+            layer = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
+            lora |= factors((f"{layer}.lora_up.weight", f"{layer}.lora_down.weight"), *x.shape)
+    with_loras(read_model(tensors), [(lora, 1)])
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("trained_on", "used_on"), [(16, 36), (36, 16), (36, 36)])
+def test_low_rank_factors_of_wans_first_layer_need_the_same_inputs(trained_on, used_on, caplog):
+    tensors = dits.wan_file(dits.wan(num_layers=1, in_channels=used_on, **dits.FULL_HEADS["wan"]))
+    block = factors([f"lora_unet__blocks_0_cross_attn_k.lora_{x}.weight" for x in ("up", "down")], 256, 256)
+    up, down = torch.randn(256, RANK, 1, 1, 1), torch.randn(RANK, trained_on, 1, 2, 2)
+    first = {"lora_up.weight": up, "lora_down.weight": down, "alpha": torch.tensor(float(RANK))}
+    lora = block | {f"lora_unet__patch_embedding.{name}": x for name, x in first.items()}
+    merged = with_loras(read_model(tensors), [(lora, 1)]).weights
+    change = torch.tensordot(up.flatten(1), down, 1) if trained_on == used_on else 0
+    torch.testing.assert_close(merged["patch_embedding.weight"], tensors["patch_embedding.weight"] + change)
+    expected = tensors["blocks.0.cross_attn.k.weight"] + torch.mm(*block.values())
+    torch.testing.assert_close(merged["blocks.0.attn2.to_k.weight"], expected)
+    assert ("3 tensors that match no layer" in caplog.text) == (trained_on != used_on)
+
+
 def test_wan_funs_loras_have_two_underscores():
     tensors = dits.wan_file(dits.wan(num_layers=1, **dits.FULL_HEADS["wan"]))
     lora = factors([f"lora_unet__blocks_0_cross_attn_k.lora_{x}.weight" for x in ("up", "down")], 256, 256)

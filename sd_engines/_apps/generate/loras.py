@@ -52,17 +52,20 @@ def merge_loras(pipe: Any, pipeline_type: PipelineType, loras: Sequence[Lora]) -
 
 
 def _merge(weights: Weights, name: str, stack: Sequence[tuple[Lora, Delta, float]]) -> None:
-    """Adds up all the LoRAs first, so that the tensor is rounded only once."""
+    """Adds up all the LoRAs first, so that the tensor is rounded only once.
+
+    It adds in fp64 as `with_loras` does, so that an engine baked with the same LoRAs knows the weights.
+    """
     stored, base = weights.stored(name), weights[name]
-    merged = base.float()
+    merged = base.double()
     for lora, delta, strength in stack:
         merged = delta.applied(merged, strength)
         if not merged.to(base.dtype).isfinite().all():
             raise EngineError(f"The LoRA {lora.subject} makes {name} overflow.", remedy="Lower its strength.")
     if not isinstance(stored, QuantisedWeight):
-        stored.copy_(merged)
+        stored.copy_(merged.float())
     elif any(lora.strength for lora, *_ in stack):
-        rounded = requantised(weights, name, merged)
+        rounded = requantised(weights, name, merged.float())
         stored.values.copy_(rounded.values)
         stored.scale.copy_(rounded.row_scales)
 

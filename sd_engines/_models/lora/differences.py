@@ -13,7 +13,7 @@ from .targets import Target
 
 DIFFERENCES = {"diff": "weight", "diff_b": "bias", "w_norm": "weight", "b_norm": "bias"}
 """The kind of tensor that each of these factors is added to. No alpha applies to them."""
-_WANS_FIRST_LAYER = "patch_embedding"
+WANS_FIRST_LAYER = "patch_embedding"
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,9 @@ def is_for_other_inputs(lora: Lora, key: str, layer: str, factor: str, target: T
 
     People use LoRAs for text to video on image to video, and the reverse. ComfyUI leaves this tensor out.
     """
-    if factor != "diff" or target.find(layer) != _WANS_FIRST_LAYER:
+    if factor != "diff" or target.find(layer) != WANS_FIRST_LAYER:
         return False
-    found, expected = lora.tensors.shapes[key], target.shapes[f"{_WANS_FIRST_LAYER}.weight"]
+    found, expected = lora.tensors.shapes[key], target.shapes[f"{WANS_FIRST_LAYER}.weight"]
     return found != expected and (found[:1], found[2:]) == (expected[:1], expected[2:])
 
 

@@ -1,13 +1,14 @@
 """Pairs a LoRA's tensors with the weights of one or more models, and reports what is left over."""
 
 import logging
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ..._base.errors import EngineError
 from .deltas import KNOWN_FACTORS, MATRICES, LayerDelta
-from .differences import DIFFERENCES, Difference, is_for_other_inputs, read_difference
+from .differences import DIFFERENCES, WANS_FIRST_LAYER, Difference, is_for_other_inputs, read_difference
 from .files import Lora
 from .keys import DENOISER, parse_key
 from .targets import Target, transformer_family
@@ -27,8 +28,9 @@ _Layers = dict[str, dict[str, str]]
 def match_lora(lora: Lora, targets: Mapping[str, Target]) -> dict[str, dict[str, Delta]]:
     """Returns each component's deltas by the names of the tensors that they change, in the model's order."""
     layers, title = _layers_by_component(lora, targets), targets[DENOISER].title
+    unmatched = _pop_factors_for_other_inputs(lora, layers[DENOISER], targets[DENOISER])
     deltas = {name: _match(lora, name, layers[name], target) for name, target in targets.items()}
-    unmatched = [
+    unmatched += [
         key
         for name, target in targets.items()
         for layer, keys in layers[name].items()
@@ -72,8 +74,25 @@ def _layers_by_component(lora: Lora, components: Collection[str]) -> dict[str, _
     return layers
 
 
+def _pop_factors_for_other_inputs(lora: Lora, layers: _Layers, target: Target) -> list[str]:
+    """Does for low-rank factors what `is_for_other_inputs` does for a difference, and returns their keys."""
+    for layer, all_keys in layers.items():
+        keys = {factor: key for factor, key in all_keys.items() if factor in KNOWN_FACTORS}
+        if target.find(layer) == WANS_FIRST_LAYER and MATRICES.intersection(keys):
+            outputs, inputs = LayerDelta.read(lora.subject, layer, lora.tensors.renamed(keys), None).shape
+            width, channels, *patch = target.shapes[f"{WANS_FIRST_LAYER}.weight"]
+            if outputs == width and inputs != channels * math.prod(patch):
+                popped = [all_keys.pop(factor) for factor in (*keys, "up_bias") if factor in all_keys]
+                if not all_keys:
+                    del layers[layer]
+                return popped
+    return []
+
+
 def _match(lora: Lora, component: str, layers: _Layers, target: Target) -> dict[str, Delta]:
     if target.is_unet and (family := transformer_family(layers)):
+        raise _for_another_family(lora, family, target)
+    if family := target.lookalike_family([key for keys in layers.values() for key in keys.values()]):
         raise _for_another_family(lora, family, target)
     _require_known_factors(lora, layers, target)
     config, deltas = lora.config(component), {}

@@ -16,6 +16,18 @@ _TRANSFORMER_FAMILIES = {
     # diffusers gives the joint blocks of all of these the same names.
     "SD3, Flux or another transformer model": re.compile(r"^(lora_)?transformer_"),
 }
+_LOOKALIKES = {
+    "Flux.1": {
+        "Flux.2": r"_stream_modulation|to_qkv_mlp_proj|_ff(_context)?_linear_(in|out)",
+        "a larger model, such as Qwen-Image": r"(?<!single_)transformer_blocks_(19|[2-9]\d)_",
+    },
+    "Flux.2": {
+        "Flux.1": r"processor_(qkv|proj)_lora"  # XLabs' names
+        r"|blocks_\d+_((img|txt)_mod_lin|modulation_lin|norm1?(_context)?_linear|proj_mlp|ff(_context)?_net)"
+        r"|single_transformer_blocks_\d+_attn_to_[qkv]_|(double|(?<!single_)transformer)_blocks_([89]|1\d)_"
+    },
+}
+"""For a family, the others whose attention layers have its names and shapes, with the keys only they have."""
 _UNET_LATENT_CHANNELS = 4
 _BY_CONTEXT_WIDTH = {768: "SD 1.x", 1024: "SD 2.x", 1280: "SDXL refiner", 2048: "SDXL"}
 _BY_KOHYA_VERSION = {"sd_v1": "SD 1.x", "sd_v2": "SD 2.x", "sdxl_": "SDXL"}
@@ -99,6 +111,11 @@ class Target:
         """Whether a name is that of a layer, or of something that an unknown adapter hangs inside one."""
         steps = layer.split(".")
         return any(self.find(".".join(steps[: count + 1])) for count in range(len(steps)))
+
+    def lookalike_family(self, keys: Collection[str]) -> str | None:
+        """Returns the family that a LoRA's keys show, if it is another one whose layers would fit."""
+        signs = _LOOKALIKES.get(self.title, {}).items()
+        return next((family for family, x in signs if any(re.search(x, flat(key)) for key in keys)), None)
 
     def other_unet_family(self, deltas: Mapping[str, LayerDelta], metadata: Mapping[str, str]) -> str | None:
         """Returns the family that a UNet's LoRA was trained for, if that is not this UNet's.

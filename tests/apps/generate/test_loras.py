@@ -50,7 +50,7 @@ def assert_export_merges_the_same(build, path, tmp_path):
     base = denoiser_of(build(), tmp_path / "base")
     exported = dict(with_loras(base, [(path, STRENGTH)]).weights)
     generated = dict(denoiser_of(generated_with(build, path), tmp_path / "merged").weights)
-    torch.testing.assert_close(exported, generated)
+    torch.testing.assert_close(exported, generated, rtol=0, atol=0)  # or a baked engine would not serve
     assert any(not torch.allclose(x, base.weights[name], atol=1e-3) for name, x in exported.items())
 
 
