@@ -1,5 +1,6 @@
 """Implements `sd-engines generate`."""
 
+import sys
 from typing import Any
 
 from ..._base.errors import EngineError
@@ -37,11 +38,11 @@ def generate_command(
     silence_library_advice()
     flags: dict[str, Any] = {"model": model, "config": config, "loras": loras, "backend": backend}
     flags |= {"precision": precision, "step_cache": step_cache, "device": device, "store": store}
-    request = GenerationRequest(
-        image=None if image is None else read_image(image),
-        mask=None if mask is None else read_mask(mask),
-        **fields,
-    )
+    start = None if image is None else read_image(image)
+    marked = None if mask is None else read_mask(mask, start)
+    request = GenerationRequest(image=start, mask=marked.image if marked else None, **fields)
+    if marked:
+        print(marked.summary, file=sys.stderr)
     if prompts is not None:
         if compare:
             raise EngineError("--compare does not go with --prompts.", remedy="Compare with one --prompt.")

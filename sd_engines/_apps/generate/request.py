@@ -129,10 +129,13 @@ class GenerationRequest:
             raise EngineError("--mask marks part of an image.", remedy="Give that image with --image.")
         _arguments(pipeline_type.inpainting)  # An older diffusers may lack the class.
         if self.mask.size != self.image.size:
+            is_turned = self.mask.size == self.image.size[::-1]
             raise EngineError(
                 f"The mask is {self.mask.width}x{self.mask.height}, and the image is "
                 f"{self.image.width}x{self.image.height}.",
-                remedy="Give a mask of the image's size.",
+                remedy="A photo is first rotated as its EXIF data says, so rotate the mask in the same way."
+                if is_turned
+                else "Give a mask of the image's size.",
             )
         if self.size and math.prod(self.size) > pipeline_type.most_inpainted_px:
             side = math.isqrt(int(pipeline_type.most_inpainted_px))

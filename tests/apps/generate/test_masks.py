@@ -7,10 +7,11 @@ from pathlib import Path
 import diffusers
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, ImageFilter
 from safetensors.torch import save_file
 
 from sd_engines import EngineError
+from sd_engines._apps.cli import main
 from sd_engines._apps.generate.images import read_image, read_mask
 from sd_engines._apps.generate.modes import Modes
 from sd_engines._apps.generate.request import GenerationRequest
@@ -44,6 +45,17 @@ def with_palette(**info):
 def erased():
     image = small.picture(96, 64)
     image.putalpha(painted([0], [255]))
+    return image
+
+
+def with_a_clear_edge(image):
+    image.paste((255, 255, 255, 0), (95, 0, 96, 64))
+    return image
+
+
+def in_two_colours():
+    image = painted([255, 0, 0, 255], [0] * 4)
+    image.paste((0, 160, 0, 255), (0, 8, 32, 20))
     return image
 
 
@@ -81,13 +93,40 @@ MASKS = {
     "palette strokes.png": lambda: with_palette(transparency=1),
     "hole in black.png": lambda: painted([0] * 4, [0, 0, 0, 255]),
     "hole in the image.png": erased,
+    "hole in white.png": lambda: painted([0] * 4, [255] * 4),
+    "clear edge.png": lambda: with_a_clear_edge(painted([255] * 4, [0, 0, 0, 255])),
+    "red with a clear edge.png": lambda: with_a_clear_edge(painted([255, 0, 0, 255], [0, 0, 0, 255])),
+    "faint strokes.png": lambda: painted([255, 0, 0, 102], [0] * 4),
+    "black strokes.png": lambda: painted([0, 0, 0, 255], [0] * 4),
+    "two colours.png": in_two_colours,
 }
 
 
 @pytest.mark.parametrize("name", MASKS)
 def test_a_mask_is_read_however_it_was_saved(name, tmp_path):
     MASKS[name]().save(tmp_path / name)
-    assert np.array_equal(read_mask(str(tmp_path / name)), 255 * MARKED)
+    for image in (small.picture(96, 64), small.picture(96, 64, seed=1), Image.new("RGB", (96, 64), "white")):
+        assert np.array_equal(read_mask(str(tmp_path / name), image).image, 255 * MARKED)
+
+
+@pytest.mark.parametrize(("stroke", "layer"), [([255] * 4, [0] * 4), ([0, 0, 0, 255], [255, 255, 255, 0])])
+def test_feathered_strokes_are_marked_up_to_half_their_opacity(stroke, layer, tmp_path):
+    painted(stroke, layer).filter(ImageFilter.GaussianBlur(2)).save(path := tmp_path / "mask.png")
+    assert np.mean(np.asarray(read_mask(str(path), None).image) != 255 * MARKED) < 0.005
+
+
+def test_the_image_itself_may_be_black_and_white_and_mostly_erased(tmp_path):
+    drawing = small.picture(96, 64).convert("1").convert("RGB")
+    (copy := drawing.copy()).putalpha(painted([255], [0]))
+    copy.save(path := tmp_path / "mask.png")
+    mask = read_mask(str(path), drawing)
+    assert np.array_equal(mask.image, 255 * ~MARKED)
+    assert "83.3% of the image for repainting: its transparent part" in mask.summary
+
+
+def test_the_command_says_how_it_read_the_mask(given, capsys):
+    assert main(["generate", *GIVEN, "--seed", "-1"]) == 2
+    assert "marks 16.7% of the image for repainting: its bright part." in capsys.readouterr().err
 
 
 def test_an_image_in_16_bit_grey_keeps_its_levels(tmp_path):
@@ -103,6 +142,8 @@ def test_an_image_in_16_bit_grey_keeps_its_levels(tmp_path):
         ([*GIVEN, "--mask", "short.png"], "Cannot read the mask short.png"),
         ([*GIVEN, "--mask", "small.png"], "The mask is 48x32, and the image is 96x64"),
         ([*GIVEN, "--mask", "black.png"], "black.png marks nothing"),
+        ([*GIVEN, "--mask", "clear.png"], "clear.png marks nothing"),
+        ([*GIVEN, "--image", "turned.jpg"], "rotated as its EXIF data says"),
         ([*GIVEN, "--size", "32x128"], "marks nothing once the image is cropped"),
     ],
 )
@@ -111,6 +152,9 @@ def test_a_bad_mask_is_refused_before_the_weights_load(flags, words, given, run,
     Path("short.png").write_bytes(Path("in.png").read_bytes()[:200])
     Image.new("L", (48, 32), 255).save("small.png")
     Image.new("L", (96, 64)).save("black.png")
+    Image.new("RGBA", (96, 64), (255, 255, 255, 0)).save("clear.png")
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    given["image"].save("turned.jpg", exif=exif)
     assert words in run(*flags, status=2)
 
 
