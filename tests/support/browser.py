@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import weakref
 
 import pytest
 
@@ -12,6 +13,8 @@ _OFFLINE = [
     "--disable-quic",
 ]
 _TIMEOUT_MS = 90_000
+_QUIET_MS = 500
+_sockets = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -32,9 +35,24 @@ def open_page(url, blocked=None):
             route.abort()
 
         page.route(lambda address: not address.startswith(url), block)
+        sockets = _sockets[page] = []
+        page.on("websocket", lambda socket: sockets.append(socket))
         page.goto(url)
         yield page
+        finish_events(page)
         browser.close()
+
+
+def finish_events(page):
+    """Waits for the events that a page has in Gradio 3's queue, each of which has a WebSocket.
+
+    Gradio 3 never ends its task for an event whose page has gone, and "Reload UI" waits for that task.
+    """
+    for _ in range(_TIMEOUT_MS // _QUIET_MS):
+        if not _sockets[page]:
+            return
+        _sockets[page][:] = (socket for socket in _sockets[page] if not socket.is_closed())
+        page.wait_for_timeout(_QUIET_MS)  # one event may start another
 
 
 class Tab:

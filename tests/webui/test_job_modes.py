@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from tests.support.browser import open_page
+from tests.support.browser import finish_events, open_page
 from tests.webui.checks import TOLERANCE, assert_same
 from tests.webui.client import ALWAYS
 from tests.webui.jobs import LORA, SD1, SD1_IN_SUBFOLDER, SOURCE_PICTURE, hires, job, script, with_loras
@@ -212,6 +212,7 @@ def test_paste_and_restore_in_a_browser(int8, webui):
         assert lossy_fields(saved_parameters(webui)) == lossy_fields(chosen.fields)
 
         webui.set_options(sd_engines_step_cache="off")
+        finish_events(page)
         page.reload()
         tab.paste("", "Speed modes: fast, int8")
         assert tab.generate().distance(chosen) == 0
