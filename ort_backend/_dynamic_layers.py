@@ -18,6 +18,8 @@ from ._channels_last_layers import HALVES, INTEGER_PRODUCT, ChannelsLastLayers
 _LEAST_OF_SILU = -0.2785
 _ZERO_AFTER_SILU = 16
 """SiLU is hardly ever negative, so this zero point leaves its positive values nearly twice the steps."""
+_RUN_LENGTHS = range(128, 321)
+"""The integer kernel is quickest on shorter runs of rows than the one for floats."""
 
 
 class _Rounded(NamedTuple):
@@ -46,15 +48,14 @@ class DynamicLayers(ChannelsLastLayers):
             return super().quantised_linear(name, x)
         tokens, (rows, scales) = self._tokens_for(name, x), self.quantised_weight(name)
         columns = self.graph.op("Transpose", self.after(tokens.values, rows, self.shape(f"{name}.weight")))
-        return self._product(tokens, columns, scales, *self.bias(name))
+        return self._product(name, tokens, columns, scales, *self.bias(name))
 
     def linear(self, name: str, tokens: Value) -> Value:
         if not self.is_quantised(name):
             return super().linear(name, tokens)
         rounded = self._tokens_for(name, tokens)
-        return self._product(
-            rounded, self._columns(name, "columns", rounded), self.row_scales(name), *self.bias(name)
-        )
+        columns = self._columns(name, "columns", rounded)
+        return self._product(name, rounded, columns, self.row_scales(name), *self.bias(name))
 
     def geglu(self, name: str, tokens: Value) -> Value:
         if not self.is_quantised(name):
@@ -63,21 +64,20 @@ class DynamicLayers(ChannelsLastLayers):
         scales, biases = (
             graph.op_with_outputs(2, "Split", x) for x in (self.row_scales(name), *self.bias(name))
         )
-        value = self._product(rounded, self._columns(name, HALVES[0], rounded), scales[0], biases[0])
-        gate = self._product(rounded, self._columns(name, HALVES[1], rounded), scales[1])
+        value = self._product(name, rounded, self._columns(name, HALVES[0], rounded), scales[0], biases[0])
+        gate = self._product(name, rounded, self._columns(name, HALVES[1], rounded), scales[1])
         return graph.op("Mul", value, graph.op("BiasGelu", gate, biases[1], domain=CONTRIB))
 
     def _integer_conv(self, name: str, image: Value, stride: int) -> Value:
         pixels = self._round(image, [1, 2, 3])
         patches = pixels._replace(values=self._patches(name, pixels.values, stride, pixels.zero))
-        return self._product(
-            patches, self._columns(name, "columns", patches), self.row_scales(name), *self.bias(name)
-        )
+        columns = self._columns(name, "columns", patches)
+        return self._product(name, patches, columns, self.row_scales(name), *self.bias(name))
 
     def _integer_taps(self, name: str, image: Value) -> Value:
         scales = self.graph.op("Tile", self.row_scales(name), self.graph.ints(9))
         pixels = self._tokens_for(name, image)
-        products = self._product(pixels, self._columns(name, "taps", pixels), scales)
+        products = self._product(name, pixels, self._columns(name, "taps", pixels), scales)
         return self.reshape(products, self.graph.op("Shape", image, end=-1), -1)
 
     def _tokens_for(self, name: str, x: Value) -> _Rounded:
@@ -111,11 +111,23 @@ class DynamicLayers(ChannelsLastLayers):
         weight = WeightInput((f"{name}.weight",), form, storage=self._storages[name])
         return self.after(x.values, self.graph.input(weight.name, Precision.INT8, shape), shape)
 
-    def _product(self, x: _Rounded, columns: Value, scales: Value, *bias: Value) -> Value:
-        graph = self.graph
-        operands = x.values, columns, graph.floats(1.0), scales, x.zero
-        product = graph.op("Mul", graph.op(INTEGER_PRODUCT, *operands, domain=CONTRIB), x.scale)
+    def _product(self, name: str, x: _Rounded, columns: Value, scales: Value, *bias: Value) -> Value:
+        multiply = self._multiply_in_runs if self._goes_in_runs(name) else self._multiply
+        product = self.graph.op("Mul", multiply(x, columns, scales), x.scale)
         return self.add(product, *bias) if bias else product
+
+    def _multiply(self, x: _Rounded, columns: Value, scales: Value) -> Value:
+        operands = x.values, columns, self.graph.floats(1.0), scales, x.zero
+        return self.graph.op(INTEGER_PRODUCT, *operands, domain=CONTRIB)
+
+    def _multiply_in_runs(self, x: _Rounded, columns: Value, scales: Value) -> Value:
+        """Gives the same sums as `_multiply`, up to twice as quickly."""
+        graph, width, channels = self.graph, self.size(columns, 0), self.size(columns, 1)
+        runs = self._in_runs(self.reshape(x.values, -1, width), width, _RUN_LENGTHS)
+        weight_and_scales = (self.reshape(each, 1, 1, -1, channels) for each in (columns, scales))
+        product = self._multiply(x._replace(values=runs), *weight_and_scales)
+        shape = graph.op("Concat", graph.op("Shape", x.values, end=-1), channels, axis=0)
+        return graph.op("Reshape", product, shape, allowzero=1)
 
     def _byte(self, value: int) -> Value:
         return self.graph.constant(value, "uint8")

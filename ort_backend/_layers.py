@@ -94,13 +94,13 @@ class FusedLayers(CommonLayers):
         products = self.reshape(products, 0, 9 * channels, self.image_size(image))
         return assemble(self, name, products, self.image_size(like), crops_first)
 
-    def _in_runs(self, tokens: Value, width: int) -> Value:
+    def _in_runs(self, tokens: Value, width: int | Value, lengths: range = _RUN_LENGTHS) -> Value:
         """Multiplies runs by a weight of four axes. With fewer, the runtime would join the runs again."""
-        return self.reshape(tokens, -1, self._run_length(self.size(tokens, 0)), width)
+        return self.reshape(tokens, -1, self._run_length(self.size(tokens, 0), lengths), width)
 
-    def _run_length(self, rows: Value) -> Value:
-        """Returns the largest of `_RUN_LENGTHS` that divides the rows, or else the number of rows."""
-        graph, lengths = self.graph, self.graph.ints(*_RUN_LENGTHS)
+    def _run_length(self, rows: Value, choices: range) -> Value:
+        """Returns the largest of the choices that divides the rows, or else the number of rows."""
+        graph, lengths = self.graph, self.graph.ints(*choices)
         divides = graph.op("Equal", graph.op("Mod", rows, lengths), graph.ints(0))
         best = graph.op("ReduceMax", graph.op("Where", divides, lengths, graph.ints(0)))
         return graph.op("Where", graph.op("Equal", best, graph.ints(0)), rows, best)

@@ -6,7 +6,8 @@ import torch
 import sd_engines
 from sd_engines._models import storages
 from sd_engines._models.unet.diffusers_format import checkpoint_names
-from sd_engines.ort_backend import _graph_file
+from sd_engines.ort_backend import _graph_file, _layers
+from sd_engines.ort_backend._dynamic_layers import DynamicLayers
 from sd_engines.ort_backend._providers import open_provider
 from tests.models.families.cases import CASES, alone, results
 from tests.support import models, parts, quantised
@@ -63,6 +64,28 @@ def test_without_vnni_a_unets_weights_become_unsigned_once_and_give_the_same_res
     (engine,) = store.engines()
     file = _graph_file.GraphFile(engine.folder / "model.onnx", open_provider(torch.device("cpu")))
     assert {port.dtype for port in file.ports.weights.values()} == {torch.float32, torch.uint8}
+
+
+@pytest.mark.parametrize("is_unsigned", [False, True])
+def test_products_in_runs_of_rows_give_the_same_result(is_unsigned, tmp_path, monkeypatch, engine_runs):
+    """The first size makes eight runs, and no length of a run divides the second."""
+    monkeypatch.setattr(_layers, "_NARROWEST_IN_RUNS", 1)
+    if is_unsigned:
+        monkeypatch.setattr(_graph_file, "needs_unsigned_weights", lambda: True)
+    calls = [models.example(models.shared(), 2, *size) for size in ((32, 40), (19, 23))]
+
+    def answers(store):
+        unet = sd_engines.load_unet(models.shared().state_dict(), store=store, precision="int8")
+        return [unet(*given) for given, _ in calls], next(store.glob("*/model.onnx")).read_bytes()
+
+    in_runs, graph = answers(tmp_path / "in runs")
+    monkeypatch.setattr(DynamicLayers, "_multiply_in_runs", DynamicLayers._multiply)
+    at_once, plain_graph = answers(tmp_path / "at once")
+    assert graph != plain_graph
+    for result, expected, (_, exact) in zip(in_runs, at_once, calls, strict=True):
+        assert torch.equal(result, expected)
+        assert 1e-3 < rms(result, exact) < ROUGH
+    assert engine_runs
 
 
 def test_a_transformer_in_floats_is_quantised_as_its_file_in_convrot_is(store, tmp_path, engine_runs):
