@@ -6,7 +6,7 @@ import logging
 import os
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -150,8 +150,9 @@ def open_provider(device: torch.device) -> Provider:
     if is_before("1.20"):  # these releases choose attention kernels only by the environment
         for switch in _TENSORRT_ATTENTION_SWITCHES:
             os.environ.setdefault(switch, "1")
+    provider = _proven(Provider("cuda", device))
     has_bf16 = not is_before(_FIRST_WITH_BF16) and torch.cuda.get_device_capability(device) >= _AMPERE
-    return _proven(Provider("cuda", device, has_bf16=has_bf16))
+    return replace(provider, has_bf16=has_bf16)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Launch flags, a restart and a runtime that does not load, on the stand-in WebUI."""
 
+import functools
 import sys
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from sd_engines import EngineError, ort_backend, trt_backend
+from sd_engines._base.precision import Precision
 from sd_engines._base.progress import Progress
 from sd_engines._runtime.request import Request
 from sd_engines.ort_backend._providers import Provider
@@ -93,7 +95,8 @@ def test_a_cuda_provider_that_does_not_load_is_told_and_the_cpus_never_runs(
 def test_the_runtimes_are_given_the_gpu_that_the_host_chose(host, unet, adapter, monkeypatch):
     host.modules.devices.device = second = torch.device("cuda", 1)
     for name, package in (("ort", ort_backend), ("trt", trt_backend)):
-        monkeypatch.setattr(package, "open_backend", lambda on, name=name: SimpleNamespace(name=name, on=on))
+        backend = functools.partial(SimpleNamespace, name=name, precisions_for=lambda _: (Precision.FP16,))
+        monkeypatch.setattr(package, "open_backend", lambda on, backend=backend: backend(on=on))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     binding = adapter.server_for(unet).binding
     assert [binding.device, *(backend.on for backend in binding.backends.values())] == [second] * 3
