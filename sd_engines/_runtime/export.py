@@ -155,9 +155,9 @@ def _able_backends(binding: Binding, request: Request) -> list[Backend]:
 def _obstacle(builder: Builder, model: Model, request: Request) -> EngineError | None:
     subject, place = f"The back end {builder.name} cannot", builder.target or builder.device
     if request.precision not in (offered := builder.precisions_for(model.architecture)):
-        what = f" {model.architecture.family}" if request.precision in builder.precisions else ""
+        what = f" for {model.architecture.family}" if request.precision in builder.precisions else ""
         return EngineError(
-            f"{subject} compute{what} in {request.precision} on {place}.",
+            f"{subject} compute in {request.precision}{what} on {place}.",
             remedy=f"Use {' or '.join(offered)}.",
         )
     if request.weights not in builder.weight_modes:

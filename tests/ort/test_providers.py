@@ -1,5 +1,7 @@
 """A GPU job never runs on the CPU in silence. These run the real ONNX Runtime, which has no GPU here."""
 
+from dataclasses import replace
+
 import onnxruntime
 import pytest
 import torch
@@ -11,6 +13,7 @@ from sd_engines._models.registry import ARCHITECTURES
 from sd_engines.ort_backend import _providers
 from sd_engines.ort_backend._backend import OrtBackend
 from sd_engines.ort_backend._providers import open_provider, runtime_errors
+from tests.support.engines import export_small
 
 pytestmark = [
     pytest.mark.skipif(
@@ -95,6 +98,15 @@ def test_bf16_takes_a_release_and_a_gpu_that_have_it_and_a_transformer(
     in_bf16 = {name for name, each in ARCHITECTURES.items() if Precision.BF16 in backend.precisions_for(each)}
     assert {"flux1", "wan-1.3b"} <= in_bf16 if has_bf16 else not in_bf16
     assert not in_bf16 & {"sd15", "sdxl", "vae-decoder"}
+
+
+def test_a_unet_in_bf16_is_refused_for_its_family_where_the_provider_has_bf16(store, monkeypatch):
+    provider = replace(open_provider(torch.device("cpu")), has_bf16=True)
+    monkeypatch.setattr("sd_engines.ort_backend._backend.open_provider", lambda _: provider)
+    with pytest.raises(
+        EngineError, match=r"cannot compute in bf16 for \w.* on cpu\. Use fp32 or fp16 or int8"
+    ):
+        export_small(store, precision="bf16")
 
 
 @pytest.mark.parametrize(
