@@ -1,6 +1,6 @@
 """An engine's graph, and the sessions that are opened on it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +55,7 @@ class GraphFile:
             self._graph = with_unsigned_weights(self._graph)
             self.ports = Ports(self._graph)
         self.is_replayable = all(entry.key != NEVER_REPLAYED for entry in self._graph.metadata_props)
+        self._read = set(_values_read(self._graph.graph))
 
     def copied(self, weights: Weights) -> Collection[str]:
         if self.is_baked:
@@ -119,9 +120,13 @@ class GraphFile:
         return self._open(graph.SerializeToString(), options)
 
     def bind(self, io: onnxruntime.IOBinding, inputs: Tensors, outputs: Tensors | None = None) -> None:
-        """Binds each tensor's memory as it is. The binding does not keep the tensors alive."""
+        """Binds each tensor's memory as it is. The binding does not keep the tensors alive.
+
+        An input that no node reads is left out, because the runtime would copy it from the GPU to the CPU.
+        """
         for name, tensor in inputs.items():
-            io.bind_input(name, *_place(tensor))
+            if name in self._read:
+                io.bind_input(name, *_place(tensor))
         for name, tensor in (outputs or {}).items():
             io.bind_output(name, *_place(tensor))
 
@@ -136,6 +141,14 @@ class GraphFile:
     ) -> onnxruntime.InferenceSession:
         is_fp32 = self.ports.outputs[0].dtype == torch.float32
         return self._provider.open_session(graph, options, is_fp32, stream)
+
+
+def _values_read(graph: onnx.GraphProto) -> Iterator[str]:
+    """Yields the inputs of every node, those in the bodies of loops included."""
+    for node in graph.node:
+        yield from node.input
+        for attribute in node.attribute:
+            yield from _values_read(attribute.g)
 
 
 def _in_place(tensors: Tensors) -> dict[str, onnxruntime.OrtValue]:

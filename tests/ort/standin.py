@@ -70,7 +70,8 @@ class Session:
             onnx.load_external_data_for_model(graph, str(Path(path_or_bytes).parent))
 
         self._gpu, self._stream, self._shared = gpu, int(settings["user_compute_stream"]), options.shared
-        self._axes = {value.name: value.type.tensor_type.shape.dim for value in graph.graph.input}
+        read = {name for node in graph.graph.node for name in node.input}
+        self._axes = {x.name: x.type.tensor_type.shape.dim for x in graph.graph.input if x.name in read}
         self._evaluate = evaluator(graph)
         self._planned_for, self._epoch = None, 0
         self.arena = set()
@@ -90,6 +91,7 @@ class Session:
     def run_with_iobinding(self, iobinding, run_options=None):
         gpu, inputs, outputs = self._gpu, dict(iobinding.inputs), dict(iobinding.outputs)
         stream = gpu.cuda.streams[self._stream]
+        assert inputs.keys() <= self._axes.keys(), "an input that no node reads would be copied to the host"
         for name, axes in self._axes.items():
             if any(axis.dim_value not in (0, size) for axis, size in zip(axes, inputs[name][1], strict=True)):
                 raise RuntimeError(f"Got invalid dimensions for input: {name}")

@@ -16,7 +16,15 @@ pytestmark = pytest.mark.skipif(not WHEELS, reason="needs onnxruntime-gpu in SD_
 SAFE_TO_CAPTURE = {
     *("kernel", "copy", "cudaMemsetAsync", "cudaFuncSetAttribute"),
     *("cudaSetDevice", "cudaGetLastError", "cudaPeekAtLastError"),
-    *("cublasGetMathMode", "cublasGemmEx", "cublasSgemm_v2"),
+    *(
+        "cublasGetMathMode",
+        "cublasSetMathMode",
+        "cublasGemmEx",
+        "cublasSgemm_v2",
+        "cublasSgemmStridedBatched",
+    ),
+    *("cudnnReduceTensor", "cudnnGetReductionIndicesSize", "cudnnGetReductionWorkspaceSize"),
+    *("cudnnCreateReduceTensorDescriptor", "cudnnSetReduceTensorDescriptor"),
     *("cudnnGetStream", "cudnnConvolutionForward", "cudnnBatchNormalizationForwardTraining"),
     *("cudnnBackendExecute", "cudnnBackendSetAttribute", "cudnnBackendFinalize"),
     *("cudnnCreateTensorDescriptor", "cudnnSetTensorNdDescriptor", "cudnnDestroyTensorDescriptor"),
