@@ -229,10 +229,10 @@ def test_kontext_edits_an_image_at_the_results_size_and_takes_no_mask(given, run
 
 
 @pytest.mark.slow
-def test_klein_is_never_asked_for_an_area_that_it_would_shrink():
-    (pipe := small.flux2()).save_pretrained("klein")
+def test_klein_is_never_asked_for_an_area_that_it_would_shrink(tmp_path):
+    (pipe := small.flux2()).save_pretrained(tmp_path)
     pipe.default_sample_size = 1024 // pipe.vae_scale_factor
-    source, photo = PipelineSource.find("klein"), Image.new("RGB", (1280, 1024))
+    source, photo = PipelineSource.find(str(tmp_path)), Image.new("RGB", (1280, 1024))
     request = GenerationRequest("a", image=photo, mask=Image.new("L", photo.size, 255))
     assert replace(request, mask=None).resolve(source, pipe)[0].image.size == (1152, 912)
     assert request.resolve(source, pipe)[0].image.size == (1136, 912)
